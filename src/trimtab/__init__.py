@@ -1,0 +1,1 @@
+"""Reinforcement learning in PyTorch: fast, checked, and exactly resumable."""

@@ -1,0 +1,51 @@
+"""Frozen, validated settings whose errors read as one sentence."""
+
+from typing import Any, ClassVar, NoReturn, Self
+
+import pydantic
+
+from trimtab.errors import TrimtabError, did_you_mean
+
+
+class Settings(pydantic.BaseModel):
+    """Each field's docstring is its help text."""
+
+    model_config = pydantic.ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        arbitrary_types_allowed=True,
+        use_attribute_docstrings=True,
+        defer_build=True,
+    )
+    # Names that other libraries use for our settings, for the "did you mean".
+    synonyms: ClassVar[dict[str, str]] = {}
+
+    def __init__(self, /, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except pydantic.ValidationError as error:
+            raise TrimtabError(self._explain(error)) from None
+
+    def __setattr__(self, name: str, value: Any) -> NoReturn:
+        raise TrimtabError(f"{type(self).__name__} is frozen. Use .replace({name}=...) for a changed copy.")
+
+    def replace(self, **changes: Any) -> Self:
+        """A validated copy with some settings changed."""
+        return type(self)(**{name: getattr(self, name) for name in self.model_fields_set} | changes)
+
+    @classmethod
+    def _explain(cls, error: pydantic.ValidationError) -> str:
+        problem = error.errors()[0]
+        owner = cls.model_config.get("title") or cls.__name__
+        reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
+        if not problem["loc"]:
+            return f"{owner}: {reason}."
+        name = str(problem["loc"][0])
+        if problem["type"] == "extra_forbidden":
+            known = cls.synonyms.get(name)
+            hint = did_you_mean(known if known in cls.model_fields else name, cls.model_fields)
+            return f"{owner} has no setting '{name}'.{hint or ' It has: ' + ', '.join(cls.model_fields)}"
+        if problem["type"] == "missing":
+            return f"{owner} needs the setting '{name}'."
+        return f"{owner} setting '{name}' cannot be {problem['input']!r}: {reason[0].lower()}{reason[1:]}."

@@ -1,0 +1,111 @@
+"""Sampling, zeros and membership for nested spaces, with any batch shape."""
+
+import copy
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from trimtab.errors import TrimtabError
+from trimtab.seeding import derive_seed
+from trimtab.spaces.layout import Layout, NonTensor
+
+
+def zeros(space: spaces.Space[Any], batch_shape: tuple[int, ...] = ()) -> Any:
+    """A nested batch of zeros. Text leaves hold "" and NonTensor leaves None."""
+    layout = Layout(space)
+    arrays = layout.allocate(*batch_shape)
+    for name, leaf in layout.leaves.items():
+        if not leaf.numeric:
+            arrays[name].fill("" if isinstance(leaf.space, spaces.Text) else None)
+    return layout.unflatten(arrays if batch_shape else {name: array[()] for name, array in arrays.items()})
+
+
+def sample(space: spaces.Space[Any], batch_shape: tuple[int, ...] = (), *, seed: int | None = None) -> Any:
+    """A nested batch of random members. The space's own generator is left alone."""
+    layout = Layout(space)
+    arrays = layout.allocate(*batch_shape)
+    for name, leaf in layout.leaves.items():
+        source = copy.deepcopy(leaf.space)
+        source.seed(None if seed is None else derive_seed(seed, name))
+        for index in np.ndindex(*batch_shape):
+            arrays[name][index] = source.sample()
+    return layout.unflatten(arrays) if batch_shape else layout.item(arrays, ())
+
+
+def check(space: spaces.Space[Any], value: Any, batch_shape: tuple[int, ...] = ()) -> None:
+    """Raise, naming the leaf, unless the value is a member (or a batch of members) of the space."""
+    layout = Layout(space, "value")
+    for name, part in layout.flatten(value, batch_shape).items():
+        leaf = layout.leaves[name]
+        if leaf.numeric:
+            low, high = bounds(leaf.space)
+            outside = part[~((part >= low) & (part <= high))].tolist()
+        elif batch_shape and np.shape(part)[: len(batch_shape)] != batch_shape:
+            raise TrimtabError(f"{layout.describe(name)} has shape {np.shape(part)}, not {batch_shape}.")
+        else:
+            items = np.asarray(part, dtype=object).flat if batch_shape else [part]
+            outside = [item for item in items if not leaf.space.contains(item)]
+        if outside:
+            raise TrimtabError(f"{layout.describe(name)} holds {outside[0]!r}, outside {leaf.space}.")
+
+
+def contains(space: spaces.Space[Any], value: Any, batch_shape: tuple[int, ...] = ()) -> bool:
+    Layout(space)  # An unsupported space is an error, not a "no".
+    try:
+        check(space, value, batch_shape)
+    except TrimtabError:
+        return False
+    return True
+
+
+def bounds(space: spaces.Space[Any]) -> tuple[np.ndarray, np.ndarray]:
+    """The lowest and highest value of each element of a numeric leaf."""
+    if isinstance(space, spaces.Box):
+        return space.low, space.high
+    if isinstance(space, spaces.Discrete):
+        return np.asarray(space.start), np.asarray(int(space.start) + int(space.n) - 1)
+    if isinstance(space, spaces.MultiDiscrete):
+        return space.start, space.start.astype(np.int64) + space.nvec - 1
+    return np.zeros(space.shape or (), np.int8), np.ones(space.shape or (), np.int8)
+
+
+def space_to_data(space: spaces.Space[Any]) -> dict[str, Any]:
+    """A space as arrays and JSON values."""
+    match space:
+        case spaces.Dict():
+            keys = sorted(space.spaces, key=str)
+            return {"type": "Dict", "parts": {key: space_to_data(space[key]) for key in keys}}
+        case spaces.Tuple():
+            return {"type": "Tuple", "parts": [space_to_data(part) for part in space.spaces]}
+        case spaces.Box():
+            return {"type": "Box", "low": space.low, "high": space.high}
+        case spaces.Discrete():
+            return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+        case spaces.MultiDiscrete():
+            return {"type": "MultiDiscrete", "nvec": space.nvec, "start": space.start}
+        case spaces.MultiBinary():
+            return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
+        case spaces.Text():
+            lengths = {"max_length": space.max_length, "min_length": space.min_length}
+            return {"type": "Text", "charset": space.characters} | lengths
+    return {"type": "NonTensor"}
+
+
+def space_from_data(data: dict[str, Any]) -> spaces.Space[Any]:
+    match data["type"]:
+        case "Dict":
+            return spaces.Dict({key: space_from_data(part) for key, part in data["parts"].items()})
+        case "Tuple":
+            return spaces.Tuple([space_from_data(part) for part in data["parts"]])
+        case "Box":
+            return spaces.Box(data["low"], data["high"], data["low"].shape, data["low"].dtype)
+        case "Discrete":
+            return spaces.Discrete(data["n"], start=data["start"])
+        case "MultiDiscrete":
+            return spaces.MultiDiscrete(data["nvec"], data["nvec"].dtype, start=data["start"])
+        case "MultiBinary":
+            return spaces.MultiBinary(data["n"])
+        case "Text":
+            return spaces.Text(data["max_length"], min_length=data["min_length"], charset=data["charset"])
+    return NonTensor()

@@ -1,0 +1,155 @@
+"""A nested space as a flat, ordered set of named leaves."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from trimtab.errors import TrimtabError
+
+Arrays = dict[str, np.ndarray]
+"""A batch: one array for each leaf, by the leaf's name."""
+
+
+class NonTensor(spaces.Space[Any]):
+    """A leaf that holds any JSON value. It travels with the data and never enters the network."""
+
+    def __init__(self, example: Any = None) -> None:
+        super().__init__()
+        self.example = example
+
+    @property
+    def is_np_flattenable(self) -> bool:
+        return False
+
+    def sample(self, mask: Any = None, probability: Any = None) -> Any:
+        return self.example
+
+    def contains(self, x: Any) -> bool:
+        return True
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, NonTensor)
+
+    def __repr__(self) -> str:
+        return "NonTensor()"
+
+
+NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+@dataclass(frozen=True)
+class Leaf:
+    name: str
+    path: tuple[Any, ...]
+    space: spaces.Space[Any]
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def numeric(self) -> bool:
+        return self.dtype != object
+
+
+class Layout:
+    """The leaves of a space, in an order that ignores the order of dict keys.
+
+    A leaf's name is its path joined by "/". A space that is not nested has one leaf, named `root`.
+    """
+
+    def __init__(self, space: spaces.Space[Any], root: str = "observation") -> None:
+        self.space = space
+        self.root = root
+        self.nested = isinstance(space, spaces.Dict | spaces.Tuple)
+        self.leaves: dict[str, Leaf] = {}
+        for leaf in self._walk(space, ()):
+            if leaf.name in self.leaves or leaf.name.startswith("#"):
+                raise TrimtabError(
+                    f"The {root} field '{leaf.name}' needs another name: names must differ once joined "
+                    "by '/', and cannot start with '#'."
+                )
+            self.leaves[leaf.name] = leaf
+
+    def _walk(self, space: spaces.Space[Any], path: tuple[Any, ...]) -> Iterator[Leaf]:
+        if isinstance(space, spaces.Dict):
+            for key in sorted(space.spaces, key=str):
+                yield from self._walk(space[key], (*path, key))
+        elif isinstance(space, spaces.Tuple):
+            for index, part in enumerate(space.spaces):
+                yield from self._walk(part, (*path, index))
+        elif isinstance(space, NUMERIC):
+            yield Leaf(self._name(path), path, space, tuple(space.shape or ()), np.dtype(space.dtype))
+        elif isinstance(space, spaces.Text | NonTensor):
+            yield Leaf(self._name(path), path, space, (), np.dtype(object))
+        else:
+            raise TrimtabError(
+                f"{self.describe(self._name(path))} is a {type(space).__name__} space, which trimtab does "
+                "not support. Use Box, Discrete, MultiDiscrete, MultiBinary, Text or NonTensor, nested in "
+                "Dict or Tuple as you like."
+            )
+
+    def _name(self, path: tuple[Any, ...]) -> str:
+        return "/".join(map(str, path)) or self.root
+
+    def describe(self, name: str) -> str:
+        """How errors refer to a leaf."""
+        return f"{self.root} field '{name}'" if self.nested else self.root
+
+    def allocate(self, *batch_shape: int) -> Arrays:
+        return {
+            name: np.zeros((*batch_shape, *leaf.shape), leaf.dtype) for name, leaf in self.leaves.items()
+        }
+
+    def flatten(self, value: Any, batch_shape: tuple[int, ...] = ()) -> dict[str, Any]:
+        """The value of each leaf, with its shape checked exactly: broadcasting would hide a fault."""
+        fields = {}
+        for name, leaf in self.leaves.items():
+            part = value
+            try:
+                for key in leaf.path:
+                    part = part[key]
+            except (KeyError, IndexError, TypeError):
+                raise TrimtabError(f"{self.describe(name)} is missing.") from None
+            fields[name] = self._as_array(leaf, part, batch_shape) if leaf.numeric else part
+        return fields
+
+    def _as_array(self, leaf: Leaf, value: Any, batch_shape: tuple[int, ...]) -> np.ndarray:
+        try:
+            array = np.asarray(value)
+        except (ValueError, TypeError, RuntimeError):
+            array = np.asarray(None)
+        what = self.describe(leaf.name)
+        if array.dtype.kind not in "biuf":
+            raise TrimtabError(f"{what} should be numbers, but is {repr(value)[:80]}.")
+        if array.shape != batch_shape + leaf.shape:
+            raise TrimtabError(f"{what} has shape {array.shape}; its space says {batch_shape + leaf.shape}.")
+        if leaf.dtype.kind != "f" and array.dtype != leaf.dtype:
+            with np.errstate(invalid="ignore"):
+                lost = array.astype(leaf.dtype) != array
+            if lost.any():
+                raise TrimtabError(f"{what} holds {array[lost].flat[0]}, which does not fit {leaf.dtype}.")
+        return array
+
+    def unflatten(self, fields: Mapping[str, Any]) -> Any:
+        """The nested value, or nested batch, that has these leaves."""
+
+        def build(space: spaces.Space[Any], path: tuple[Any, ...]) -> Any:
+            if isinstance(space, spaces.Dict):
+                return {key: build(part, (*path, key)) for key, part in space.spaces.items()}
+            if isinstance(space, spaces.Tuple):
+                return tuple(build(part, (*path, index)) for index, part in enumerate(space.spaces))
+            return fields[self._name(path)]
+
+        return build(self.space, ())
+
+    def item(self, arrays: Arrays, index: int | tuple[int, ...]) -> Any:
+        """One member of a batch as an environment expects it, sharing no memory with the batch."""
+        fields = {}
+        for name, leaf in self.leaves.items():
+            value = arrays[name][index]
+            if isinstance(leaf.space, spaces.Discrete):
+                value = int(value)
+            fields[name] = np.array(value) if isinstance(value, np.ndarray | np.generic) else value
+        return self.unflatten(fields)
