@@ -1,0 +1,81 @@
+"""The one decorator for Numba kernels, and their disk cache. Private Numba names stay in this file.
+
+Numba's own cache crashes on a damaged file, misses a change to a callee in another file, and loads the
+whole compiler before it reads anything. This one keeps a checksummed file for each kernel and signature.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.core import caching, compiler, serialize
+from numba.core.runtime import rtsys
+
+from trimtab.errors import TrimtabError
+from trimtab.storage import write_atomically
+
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile `function` on its first call, or load it from the cache.
+
+    Division follows NumPy (no exception), and the kernel may call others from its own package.
+    """
+    dispatcher: Any = numba.njit(function, error_model="numpy", no_cfunc_wrapper=True)
+    if Path(function.__code__.co_filename).is_file():
+        dispatcher._cache = _Cache(function)
+    return dispatcher
+
+
+def cache_folder() -> Path:
+    """Where compiled code is kept: TRIMTAB_CACHE, or else the user's cache folder."""
+    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("TRIMTAB_CACHE") or Path(user_cache, "trimtab"))
+
+
+class _Cache(caching.NullCache):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._name = f"{function.__module__}.{function.__name__}"
+        self._sources = _digest_of_sources(Path(function.__code__.co_filename).parent)
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        try:
+            stored = self._path(sig, target_context.codegen()).read_bytes()
+        except OSError:
+            return None
+        checksum, code = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+        if hashlib.sha256(code).digest() != checksum:
+            return None  # Numba compiles afresh, and the file is replaced.
+        rtsys.initialize(target_context)
+        return compiler.CompileResult._rebuild(target_context, *pickle.loads(code))
+
+    def save_overload(self, sig: Any, cres: Any) -> None:
+        if cres.library.has_dynamic_globals:  # Addresses in this process mean nothing in the next.
+            return
+        code = serialize.dumps(cres._reduce())
+        # A cache that cannot be written costs only time.
+        with contextlib.suppress(OSError, TrimtabError):
+            path = self._path(sig, cres.codegen)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, hashlib.sha256(code).digest() + code)
+
+    def _path(self, signature: Any, codegen: Any) -> Path:
+        options = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
+        key = (self._sources, signature, codegen.magic_tuple(), numba.__version__, sys.version, options)
+        return (
+            cache_folder() / "numba" / f"{self._name}-{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}"
+        )
+
+
+@functools.cache
+def _digest_of_sources(package: Path) -> str:
+    sources = [Path(__file__), *sorted(package.glob("*.py"))]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
