@@ -35,6 +35,12 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     return dispatcher
 
 
+def subroutine(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that only kernels call, and that allocates nothing. It compiles faster than a kernel."""
+    options: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+    return numba.njit(function, error_model="numpy", **options)
+
+
 def cache_folder() -> Path:
     """Where compiled code is kept: TRIMTAB_CACHE, or else the user's cache folder."""
     user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
@@ -43,7 +49,7 @@ def cache_folder() -> Path:
 
 class _Cache(caching.NullCache):
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._name = f"{function.__module__}.{function.__name__}"
+        self._name = f"{function.__module__}.{function.__qualname__}"
         self._sources = _digest_of_sources(Path(function.__code__.co_filename).parent)
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
