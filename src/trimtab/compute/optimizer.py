@@ -1,0 +1,154 @@
+"""Adam and target networks, written as plain tensor operations so that an update traces whole."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from trimtab.errors import TrimtabError
+
+BETA1, BETA2 = 0.9, 0.999
+# BLAS picks its kernels, and so the order of its sums, by alignment. With this one, a parameter
+# in the flat buffer gives the same bits as a copy of it that was allocated alone.
+ALIGNMENT_BYTES = 64
+
+
+class Witnessed(NamedTuple):
+    """What one optimiser step did, for the training checks."""
+
+    reached: list[bool]
+    moved: Tensor
+
+
+class Adam(nn.Module):
+    """Adam with gradient clipping and decoupled weight decay, over one flat buffer.
+
+    The parameters become views of `weights`, and stay registered only where they were.
+    """
+
+    weights: Tensor
+    first: Tensor
+    second: Tensor
+    count: Tensor
+    faults: Tensor
+
+    def __init__(
+        self,
+        named_parameters: Iterable[tuple[str, nn.Parameter]],
+        *,
+        max_grad_norm: float | None = None,
+        weight_decay: float = 0.0,
+        eps: float = 1e-8,
+    ) -> None:
+        super().__init__()
+        self.max_grad_norm, self.weight_decay, self.eps = max_grad_norm, weight_decay, eps
+        names: dict[Tensor, str] = {}
+        for name, parameter in named_parameters:
+            if parameter.requires_grad:
+                names.setdefault(parameter, name)
+        if not names:
+            raise TrimtabError("There is nothing to train: every parameter is frozen (requires_grad=False).")
+        self.names = list(names.values())
+        self.trained = list(names)
+        self.witnessed: list[Witnessed] | None = None
+
+        like = self.trained[0]
+        self.spans: list[slice] = []
+        size = 0
+        for trained, name in names.items():
+            if (trained.dtype, trained.device) != (like.dtype, like.device):
+                raise TrimtabError(
+                    f"Parameter '{name}' is {trained.dtype} on {trained.device}, but '{self.names[0]}' is "
+                    f"{like.dtype} on {like.device}. Give all parameters one dtype and device."
+                )
+            self.spans.append(slice(size, size + trained.numel()))
+            size += trained.numel() + _padding(trained)
+        self.register_buffer("weights", like.new_zeros(size), persistent=False)
+        self.register_buffer("first", like.new_zeros(size))
+        self.register_buffer("second", like.new_zeros(size))
+        self.register_buffer("count", like.new_zeros((), dtype=torch.int64))
+        self.register_buffer("faults", like.new_zeros((), dtype=torch.int64))
+        for trained, span in zip(self.trained, self.spans, strict=True):
+            trained.data = self.weights[span].view(trained.shape).copy_(trained.detach())
+
+    def offset(self, parameter: Tensor) -> int:
+        """Where the parameter starts in `weights`, `first` and `second`."""
+        return dict(zip(self.trained, self.spans, strict=True))[parameter].start
+
+    def step(self, loss: Tensor, learning_rate: Tensor) -> Tensor:
+        """Descend the gradient of `loss`, and return its norm before clipping.
+
+        A non-finite loss or gradient changes nothing but `faults`.
+        """
+        gradients: tuple[Tensor | None, ...] = (None,) * len(self.trained)
+        if loss.requires_grad:
+            gradients = torch.autograd.grad(loss, self.trained, allow_unused=True)
+        before = None if self.witnessed is None else self.weights.clone()
+        with torch.no_grad():
+            norm = self._descend(self._flatten(gradients), loss, learning_rate)
+        if self.witnessed is not None:
+            self.witnessed.append(Witnessed([g is not None for g in gradients], self.weights != before))
+        return norm
+
+    def _flatten(self, gradients: tuple[Tensor | None, ...]) -> Tensor:
+        pieces = []
+        for trained, gradient in zip(self.trained, gradients, strict=True):
+            pieces.append(
+                (torch.zeros_like(trained) if gradient is None else gradient.to_dense()).reshape(-1)
+            )
+            if padding := _padding(trained):
+                pieces.append(trained.new_zeros(padding))
+        return torch.cat(pieces)
+
+    def _descend(self, gradient: Tensor, loss: Tensor, learning_rate: Tensor) -> Tensor:
+        norm = torch.linalg.vector_norm(gradient)
+        # A branch would need a device sync and could not be traced, so a fault scales every change by 0.
+        finite = (norm + loss.reshape(())).abs() < torch.inf
+        gate = finite.to(gradient.dtype)
+        scale = gate
+        if self.max_grad_norm is not None:
+            scale = torch.where(finite, (self.max_grad_norm / (norm + 1e-6)).clamp(max=1.0), gate)
+        gradient.nan_to_num_(0.0, 0.0, 0.0).mul_(scale)
+        self.faults.add_(~finite)
+        self.count.add_(finite)
+        self.first.lerp_(gradient, gate * (1 - BETA1))
+        self.second.lerp_(gradient.square_(), gate * (1 - BETA2))
+
+        count = self.count.clamp(min=1).double()
+        rate = gate * learning_rate.reshape(())
+        root_correction = (1 - BETA2**count).sqrt()
+        step_size = (rate * root_correction / (1 - BETA1**count)).to(gradient.dtype)
+        spread = self.second.sqrt().add_((self.eps * root_correction).to(gradient.dtype))
+        if self.weight_decay:
+            self.weights.mul_(1 - rate * self.weight_decay)
+        self.weights.addcdiv_(self.first * step_size, spread, value=-1)
+        return norm
+
+
+def _padding(parameter: Tensor) -> int:
+    return -parameter.numel() % (ALIGNMENT_BYTES // parameter.element_size())
+
+
+class Target(nn.Module):
+    """A frozen copy of a module, always in eval mode, that trails the original."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = copy.deepcopy(module).requires_grad_(False)
+        self.eval()
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    @torch.no_grad()
+    def follow(self, module: nn.Module, rate: Tensor | float) -> None:
+        """Move the parameters `rate` of the way to the module's, and copy its buffers unless `rate` is 0."""
+        for own, source in zip(self.module.parameters(), module.parameters(), strict=True):
+            own.lerp_(source, rate)
+        for buffer, original in zip(self.module.buffers(), module.buffers(), strict=True):
+            buffer.copy_(torch.where(torch.as_tensor(rate) > 0, original, buffer))

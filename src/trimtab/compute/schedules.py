@@ -1,0 +1,110 @@
+"""Values that change over a run. They follow absolute steps, so the budget never affects them."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Annotated, Any
+
+import pydantic
+
+from trimtab.errors import TrimtabError, did_you_mean
+
+
+def _is_amount(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and 0 <= float(value) < math.inf
+
+
+class Schedule:
+    """A function from the run's total steps to a value."""
+
+    def __call__(self, steps: int) -> float:
+        raise NotImplementedError
+
+    def __post_init__(self) -> None:
+        for name, value in list(vars(self).items()):
+            counts = name == "steps"
+            if not _is_amount(value) or (counts and (value < 1 or value != int(value))):
+                wanted = "a whole number, 1 or more" if counts else "a finite number, 0 or more"
+                raise TrimtabError(f"{type(self).__name__}'s {name} must be {wanted}, not {value!r}.")
+            object.__setattr__(self, name, int(value) if counts else float(value))
+
+
+@dataclass(frozen=True)
+class Constant(Schedule):
+    """The same value throughout."""
+
+    value: float
+
+    def __call__(self, steps: int) -> float:
+        return self.value
+
+
+@dataclass(frozen=True)
+class Linear(Schedule):
+    """A straight line from `start` to `end` over the first `steps` steps, then `end`."""
+
+    start: float
+    end: float
+    steps: int
+
+    def __call__(self, steps: int) -> float:
+        return self.end if steps >= self.steps else self.start + (self.end - self.start) * steps / self.steps
+
+
+@dataclass(frozen=True)
+class Geometric(Schedule):
+    """A constant factor per step from `start` to `end` over the first `steps` steps, then `end`."""
+
+    start: float
+    end: float
+    steps: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.start == 0 or self.end == 0:
+            raise TrimtabError("Geometric cannot start or end at 0. Use a small number, or Linear.")
+
+    def __call__(self, steps: int) -> float:
+        return (
+            self.end if steps >= self.steps else self.start * (self.end / self.start) ** (steps / self.steps)
+        )
+
+
+_KINDS: dict[str, Any] = {"constant": Constant, "linear": Linear, "geometric": Geometric}
+
+
+def value_at(scheduled: float | Schedule, steps: int) -> float:
+    return scheduled(steps) if isinstance(scheduled, Schedule) else scheduled
+
+
+def _parse(value: Any) -> float | Schedule:
+    if type(value) in _KINDS.values():
+        return value
+    if _is_amount(value):
+        return float(value)
+    if not isinstance(value, Mapping):
+        raise ValueError(
+            "it must be a finite number, 0 or more, or a schedule like Linear(start, end, steps)"
+        )
+    arguments = dict(value)
+    name = str(arguments.pop("schedule", ""))
+    if name not in _KINDS:
+        raise ValueError(f"'schedule' must be one of {', '.join(_KINDS)}.{did_you_mean(name, _KINDS)}")
+    wanted = [field.name for field in fields(_KINDS[name])]
+    if set(arguments) != set(wanted):
+        raise ValueError(f"a {name} schedule takes exactly: {', '.join(wanted)}")
+    try:
+        return _KINDS[name](**arguments)
+    except TrimtabError as error:
+        raise ValueError(f"the schedule {error}") from None
+
+
+def _dump(value: Any) -> Any:
+    return (
+        {"schedule": type(value).__name__.lower(), **asdict(value)} if isinstance(value, Schedule) else value
+    )  # type: ignore[call-overload]
+
+
+# The type of a setting that is a number or a schedule, given as an object or as its stored table.
+Scheduled = Annotated[float | Schedule, pydantic.PlainValidator(_parse), pydantic.PlainSerializer(_dump)]

@@ -1,0 +1,38 @@
+"""Keeps a run's use of torch's global settings apart from the user's."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+
+@contextmanager
+def forked_generators(device: torch.device) -> Iterator[list[torch.Generator]]:
+    """Yield the default generators that work on `device` draws from, and put them back afterwards."""
+    generators = [torch.default_generator]
+    if device.type == "cuda":
+        torch.cuda.init()
+        index = torch.cuda.current_device() if device.index is None else device.index
+        generators.append(torch.cuda.default_generators[index])
+    states = [generator.get_state() for generator in generators]
+    try:
+        yield generators
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+
+
+@contextmanager
+def torch_scope(seed: int, threads: int, device: torch.device | str) -> Iterator[None]:
+    """Run with torch's generator seeded and its thread count set, and restore both."""
+    threads_before = torch.get_num_threads()
+    with forked_generators(torch.device(device)) as generators:
+        for generator in generators:
+            generator.manual_seed(seed)
+        if threads != threads_before:
+            torch.set_num_threads(threads)
+        try:
+            yield
+        finally:
+            if threads != threads_before:
+                torch.set_num_threads(threads_before)

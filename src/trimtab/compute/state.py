@@ -1,0 +1,115 @@
+"""What a step can change, and how to put it back."""
+
+import copy
+import random
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trimtab.compute.scope import forked_generators
+
+_CONTAINERS = (list, dict, set, deque, np.ndarray)
+
+
+def tensors_of(module: nn.Module) -> dict[str, Tensor]:
+    """Parameters, buffers, and tensors held as plain attributes."""
+    tensors: dict[str, Tensor] = dict(module.named_parameters()) | dict(module.named_buffers())
+    for prefix, part in module.named_modules():
+        tensors |= {_join(prefix, k): v for k, v in vars(part).items() if isinstance(v, Tensor)}
+    return tensors
+
+
+@contextmanager
+def undone(module: nn.Module, device: torch.device) -> Iterator[list[str]]:
+    """Restore the module's tensors and Python attributes, and all global generators, on leaving.
+
+    The list that is yielded then names the Python state that had changed, which a trace would freeze.
+    """
+    values = [(tensor, tensor.detach().clone()) for tensor in tensors_of(module).values()]
+    attributes = [(prefix, part, _Saved(vars(part))) for prefix, part in module.named_modules()]
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    changed: list[str] = []
+    try:
+        with forked_generators(device):
+            yield changed
+    finally:
+        for prefix, part, saved in attributes:
+            changed += [_join(prefix or type(part).__name__, str(name)) for name in saved.restore()]
+        for tensor, value in values:
+            tensor.data.copy_(value)
+        if random.getstate() != python_state:
+            changed.append("the state of Python's random")
+            random.setstate(python_state)
+        if not all(map(np.array_equal, np.random.get_state(), numpy_state)):
+            changed.append("the state of numpy.random")
+            np.random.set_state(numpy_state)
+
+
+class _Saved:
+    """The contents of a dict of attributes, and of the containers and generators directly in it."""
+
+    def __init__(self, attributes: dict[str, Any]) -> None:
+        self.attributes = attributes
+        self.values = dict(attributes)
+        self.contents = {name: _contents(value) for name, value in attributes.items()}
+
+    def restore(self) -> list[str]:
+        """Put everything back, and return the names that had changed."""
+        changed = [name for name in self.attributes if name not in self.values]
+        for name, value in self.values.items():
+            contents = self.contents[name]
+            if not _same(self.attributes.get(name), value):
+                changed.append(name)
+            if contents is not None and not _same_contents(_contents(value), contents):
+                # A rebound buffer shows up as a change in the module's table of buffers.
+                inner = [k for k in value if value[k] is not contents.get(k)] if name == "_buffers" else []
+                changed += inner or [name]
+                _refill(value, contents)
+        self.attributes.clear()
+        self.attributes.update(self.values)
+        return changed
+
+
+def _contents(value: Any) -> Any:
+    if isinstance(value, np.random.Generator):
+        return value.bit_generator.state
+    if isinstance(value, torch.Generator):
+        return value.get_state().numpy()
+    return copy.copy(value) if isinstance(value, _CONTAINERS) else None
+
+
+def _refill(value: Any, contents: Any) -> None:
+    if isinstance(value, np.random.Generator):
+        value.bit_generator.state = contents
+    elif isinstance(value, torch.Generator):
+        value.set_state(torch.from_numpy(contents))
+    elif isinstance(value, np.ndarray):
+        value[...] = contents
+    else:
+        value.clear()
+        (value.update if isinstance(value, dict | set) else value.extend)(contents)
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, dict) and isinstance(b, dict) and a is not b:
+        return _same_contents(a, b)
+    return a is b or (type(a) is type(b) and isinstance(a, int | float | str | torch.Size) and a == b)
+
+
+def _same_contents(a: Any, b: Any) -> bool:
+    if isinstance(a, np.ndarray):
+        return a.tobytes() == b.tobytes()
+    if isinstance(a, set):
+        return a == b
+    if isinstance(a, dict):
+        return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
+    return len(a) == len(b) and all(map(_same, a, b))
+
+
+def _join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
