@@ -1,0 +1,71 @@
+"""Replay as the learners use it: a ring and its sampler, on plain arrays, with nothing checked twice."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trimtab.errors import TrimtabError
+from trimtab.replay import segments
+from trimtab.replay.ring import Batch, Ring
+from trimtab.replay.samplers import Sampler
+from trimtab.spaces.layout import Arrays
+
+
+class Replay:
+    def __init__(self, ring: Ring, sampler: Sampler, gamma: float, n_step: int = 1) -> None:
+        self.ring, self.sampler, self.gamma, self.n_step = ring, sampler, float(gamma), n_step
+        sampler.attach(ring)
+        self._empty = True
+        self._segments: list[segments.Entry] = []
+
+    def add(
+        self,
+        inputs: Arrays,
+        finals: Arrays,
+        actions: Arrays,
+        rewards: np.ndarray,
+        terminated: np.ndarray,
+        truncated: np.ndarray,
+        valid: np.ndarray,
+        start: int,
+        stop: int,
+    ) -> None:
+        """Store the valid steps in rows [start, stop) of a rollout.
+
+        Arrays are [T, N, ...]. `inputs` has one row more, and after an episode's end holds the next episode's
+        first observation; the last one is in `finals`. Each call goes on where the one before stopped.
+        """
+        stride = self.ring.steps_per_env
+        for row in range(start, stop, stride):
+            end = min(row + stride, stop)
+            indices = self.ring.add(inputs, finals, actions, rewards, terminated, truncated, valid, row, end)
+            self.sampler.added(indices)
+            self._empty = self._empty and len(indices) == 0
+
+    def cut(self) -> None:
+        """Every environment starts a fresh episode: the steps stored last count as truncated."""
+        self.ring.cut(self.ring.open_ends()[1])
+
+    def sample(self, rng: np.random.Generator, batch: Batch) -> None:
+        """Fill a batch made by `ring.allocate`."""
+        if self._empty:
+            raise TrimtabError("The replay buffer is empty. Add steps before you sample.")
+        self.sampler.choose(rng, batch)
+        self.ring.gather(batch, self.gamma, self.n_step)
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        """Write new steps into `folder`. The state returned needs the files named by `files(state)`."""
+        self._segments = segments.save(self.ring, self._segments, folder)
+        return {"segments": list(self._segments), "sampler": self.sampler.state_dict()}
+
+    def load(self, state: dict[str, Any], folder: Path) -> None:
+        """Raises DamagedFile if a file is missing or damaged; another state can then be loaded."""
+        self._empty, self._segments = True, []
+        segments.load(self.ring, state["segments"], folder)
+        self.sampler.load_state_dict(state["sampler"])
+        self._empty, self._segments = len(self.ring) == 0, list(state["segments"])
+
+    @staticmethod
+    def files(state: dict[str, Any]) -> list[str]:
+        return [entry["name"] for entry in state["segments"]]

@@ -1,0 +1,274 @@
+"""The store: a ring of steps for each environment, in which every observation is kept once.
+
+Step number p of environment n has the *index* p·N + n for good, and lies in *slot* index % slots. Its
+successor is the observation of index + N, unless its episode ended: last observations have a pool of
+their own. Of a stack of frames only the newest is stored; the others are those of the steps before.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from trimtab.errors import TrimtabError
+from trimtab.replay import kernels, memory
+from trimtab.replay.kernels import AGE, FINAL, TRUNCATED
+from trimtab.spaces.layout import Arrays
+
+
+class Shaped(Protocol):
+    """Describes one item of a column: a leaf of a space, or an example array."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+
+@dataclass
+class Batch:
+    """Sampled transitions. The target of a value is `rewards + discounts * V(next_observations)`."""
+
+    observations: Any
+    actions: Any
+    rewards: np.ndarray
+    """The discounted sum over n steps, or over fewer where the episode or the data ends."""
+    next_observations: Any
+    """What the last of those steps led to."""
+    discounts: np.ndarray
+    """gamma to the number of those steps; 0 if the last one terminated."""
+    terminated: np.ndarray
+    truncated: np.ndarray
+    weights: np.ndarray
+    """Importance weights: 1 unless the sampler is prioritised."""
+    indices: np.ndarray
+    """step number * num_envs + environment. An index is never reused."""
+
+    def map(self, function: Callable[[np.ndarray], Any]) -> "Batch":
+        """A batch with the function applied to every array, such as `batch.map(torch.as_tensor)`."""
+
+        def apply(node: Any) -> Any:
+            if isinstance(node, dict):
+                return {key: apply(value) for key, value in node.items()}
+            return tuple(map(apply, node)) if isinstance(node, tuple) else function(node)
+
+        return Batch(**apply(vars(self)))
+
+
+class Ring:
+    def __init__(
+        self,
+        observations: Mapping[str, Shaped],
+        actions: Mapping[str, Shaped],
+        capacity: int,
+        num_envs: int = 1,
+        stacks: Mapping[str, int] | None = None,
+        folder: Path | None = None,
+    ) -> None:
+        """`stacks` gives the depth of each observation leaf whose first axis is a stack of frames."""
+        if capacity < num_envs:
+            raise TrimtabError(
+                f"A replay buffer of {capacity} steps cannot hold one step of each of {num_envs} "
+                "environments. Make it larger."
+            )
+        self.observation_leaves, self.action_leaves = observations, actions
+        self.num_envs, self.stacks, self.folder = num_envs, dict(stacks or {}), folder
+        self.steps_per_env = capacity // num_envs
+        self.depth = max(self.stacks.values(), default=1)
+        # Beside the live steps: the earlier frames of the oldest, and the successor of the newest.
+        self.slots = (self.steps_per_env + self.depth) * num_envs
+        frames = {
+            name: np.empty((0, *leaf.shape[name in self.stacks :]), leaf.dtype)
+            for name, leaf in observations.items()
+        }
+        items = [(pool.shape[1:], pool.dtype) for pool in frames.values()]
+        items += [(leaf.shape, leaf.dtype) for leaf in actions.values()]
+        bookkeeping = 4 * 6  # A reward, four marks and an entry of the free list.
+        size = self.slots * (bookkeeping + sum(math.prod(shape) * dtype.itemsize for shape, dtype in items))
+        memory.check_room(capacity, size, folder)
+
+        self.finals = frames
+        self.frames = {name: self._column(pool.shape[1:], pool.dtype) for name, pool in frames.items()}
+        self.actions = {name: self._column(leaf.shape, leaf.dtype) for name, leaf in actions.items()}
+        self.rewards = self._column((), np.float32)
+        self.marks = self._column((4,), np.int32)  # Its columns are named in `kernels`.
+        self.counts = np.zeros(num_envs, np.int64)  # Steps ever added, by environment.
+        self._free = memory.allocate((self.slots + 2,), np.int32, folder)
+        self._pool_rows = 0
+        self._moves = np.empty((5, 0), np.int64)
+
+    def _column(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        return memory.allocate((self.slots, *shape), dtype, self.folder)
+
+    def __len__(self) -> int:
+        return int(np.minimum(self.counts, self.steps_per_env).sum())
+
+    @property
+    def nbytes(self) -> int:
+        columns = [*self.frames.values(), *self.finals.values(), *self.actions.values()]
+        return sum(array.nbytes for array in (*columns, self.rewards, self.marks, self._free))
+
+    def indices(self) -> np.ndarray:
+        """Those of every live step."""
+        return self.between(np.maximum(self.counts - self.steps_per_env, 0), self.counts)
+
+    def between(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        """The indices of steps starts[n] to stops[n] - 1 of each environment n."""
+        ranges = [np.arange(starts[n], stops[n]) * self.num_envs + n for n in range(self.num_envs)]
+        return np.concatenate(ranges)
+
+    def holds(self, indices: np.ndarray) -> np.ndarray:
+        steps, envs = np.divmod(indices, self.num_envs)
+        return (steps >= 0) & (steps >= self.counts[envs] - self.steps_per_env) & (steps < self.counts[envs])
+
+    def add(
+        self,
+        inputs: Arrays,
+        finals: Arrays,
+        actions: Arrays,
+        rewards: np.ndarray,
+        terminated: np.ndarray,
+        truncated: np.ndarray,
+        valid: np.ndarray,
+        start: int,
+        stop: int,
+    ) -> np.ndarray:
+        """Store the valid steps in rows [start, stop) of a rollout; at most `steps_per_env` rows.
+
+        Arrays are [T, N, ...], and `inputs` has one row more. Returns the new steps' indices, which the
+        next call overwrites.
+        """
+        if self._moves.shape[1] < (most := (stop - start) * self.num_envs):
+            self._moves = np.empty((5, most), np.int64)
+        steps, ends, openings = kernels.link(
+            self.marks, self.rewards, self.counts, self._free, self.steps_per_env, self._moves,
+            rewards, terminated, truncated, valid, start, stop,
+        )  # fmt: skip
+        indices, sources, slots = self._moves[0, :steps], self._moves[1, :steps], self._moves[2, :steps]
+        for name, column in self.actions.items():
+            column[slots] = _rows(actions[name]).take(sources, 0)
+        # The slot after an episode's end gets the next episode's first frame, or is overwritten by it below.
+        following, successors = self._moves[3, :steps], sources + self.num_envs
+        for name, column in self.frames.items():
+            column[following] = self._newest(name, inputs[name])[successors]
+        if openings:
+            opening = self.marks[slots, AGE] == 0
+            for name, column in self.frames.items():
+                column[slots[opening]] = self._newest(name, inputs[name])[sources[opening]]
+            if self.depth > 1:
+                self._keep_first_stacks(inputs, indices, sources)
+        if ends:
+            rows = self._moves[4, :steps]
+            self._grow_pool()
+            for name, pool in self.finals.items():
+                pool[rows[rows > 0]] = self._newest(name, finals[name])[sources[rows > 0]]
+        return indices
+
+    def _newest(self, name: str, array: np.ndarray) -> np.ndarray:
+        return _rows(array)[:, -1] if name in self.stacks else _rows(array)
+
+    def _keep_first_stacks(self, inputs: Arrays, indices: np.ndarray, sources: np.ndarray) -> None:
+        """An environment's very first step may be in mid-episode, so its earlier frames are kept too."""
+        first = indices < self.num_envs
+        for name, depth in self.stacks.items():
+            for back in range(1, depth):
+                slots = indices[first] - back * self.num_envs
+                self.frames[name][slots] = _rows(inputs[name])[sources[first], -1 - back]
+
+    def _grow_pool(self) -> None:
+        if (needed := int(self._free[0]) + 1) > self._pool_rows:
+            rows = min(2 * needed, self.slots + 1)
+            for name, pool in self.finals.items():
+                self.finals[name] = memory.allocate((rows, *pool.shape[1:]), pool.dtype, self.folder)
+                self.finals[name][: len(pool)] = pool
+            self._pool_rows = rows
+
+    def open_ends(self) -> tuple[np.ndarray, np.ndarray]:
+        """The environments that are in mid-episode, and the slots of their newest steps."""
+        slots = ((self.counts - 1) * self.num_envs + np.arange(self.num_envs)) % self.slots
+        envs = np.flatnonzero((self.counts > 0) & (self.marks[slots, FINAL] == 0))
+        return envs, slots[envs]
+
+    def successors(self, slots: np.ndarray) -> Arrays:
+        """The observations that follow these open ends."""
+        envs = slots % self.num_envs
+        indices, following = (
+            (self.counts[envs] - 1) * self.num_envs + envs,
+            (slots + self.num_envs) % self.slots,
+        )
+        return {
+            name: column[self._stack(indices, 1, self.stacks[name]) if name in self.stacks else following]
+            for name, column in self.frames.items()
+        }
+
+    def cut(self, slots: np.ndarray) -> None:
+        """Truncate the episodes at these open ends, so that what is added next starts new ones."""
+        self.marks[slots, TRUNCATED] = 1
+        following = (slots + self.num_envs) % self.slots
+        self.set_finals(slots, {name: column[following] for name, column in self.frames.items()})
+
+    def set_finals(self, slots: np.ndarray, frames: Arrays) -> None:
+        kernels.claim_rows(self.marks, self._free, slots)
+        self._grow_pool()
+        for name, pool in self.finals.items():
+            pool[self.marks[slots, FINAL]] = frames[name]
+
+    def clear(self) -> None:
+        self.marks[:] = self.counts[:] = self._free[:2] = 0
+
+    def allocate(self, size: int) -> Batch:
+        """Arrays for `gather` to fill, with observations and actions by leaf name."""
+
+        def empty(leaves: Mapping[str, Shaped]) -> Arrays:
+            return {name: np.empty((size, *leaf.shape), leaf.dtype) for name, leaf in leaves.items()}
+
+        return Batch(
+            observations=empty(self.observation_leaves),
+            actions=empty(self.action_leaves),
+            rewards=np.zeros(size, np.float32),
+            next_observations=empty(self.observation_leaves),
+            discounts=np.zeros(size, np.float32),
+            terminated=np.zeros(size, bool),
+            truncated=np.zeros(size, bool),
+            weights=np.ones(size, np.float32),
+            indices=np.zeros(size, np.int64),
+        )
+
+    def gather(self, batch: Batch, gamma: float, n_step: int = 1) -> None:
+        """Fill the batch with the transitions that start at `batch.indices`."""
+        found = np.empty((5, len(batch.indices)), np.int64)
+        ends = kernels.follow(
+            self.marks, self.rewards, self.counts, batch.indices, gamma, n_step,
+            found, batch.rewards, batch.discounts, batch.terminated, batch.truncated,
+        )  # fmt: skip
+        slots, following = found[0], found[1]
+        # With any mode but "raise", `take` writes straight into its output.
+        for name, column in self.actions.items():
+            column.take(slots, 0, batch.actions[name], "clip")
+        for name, column in self.frames.items():
+            successors = batch.next_observations[name]
+            if depth := self.stacks.get(name):
+                column.take(self._stack(batch.indices, 0, depth), 0, batch.observations[name], "clip")
+                column.take(self._stack(batch.indices, found[2], depth), 0, successors, "clip")
+                successors = successors[:, -1]
+            else:
+                column.take(slots, 0, batch.observations[name], "clip")
+                column.take(following, 0, successors, "clip")
+            if ends:
+                successors[found[3, :ends]] = self.finals[name].take(found[4, :ends], 0)
+
+    def _stack(self, indices: np.ndarray, ahead: np.ndarray | int, depth: int) -> np.ndarray:
+        """The slots [B, depth] of the frames seen `ahead` steps after each index, oldest first."""
+        steps, envs = np.divmod(indices, self.num_envs)
+        opened = steps - self.marks[indices % self.slots, AGE]
+        earliest = np.where(opened == 0, -depth, opened)
+        frames = np.maximum((steps + ahead)[:, None] + np.arange(1 - depth, 1), earliest[:, None])
+        return (frames * self.num_envs + envs[:, None]) % self.slots
+
+
+def _rows(array: np.ndarray) -> np.ndarray:
+    """[T, N, ...] as [T·N, ...]."""
+    return array.reshape(array.shape[0] * array.shape[1], *array.shape[2:])
