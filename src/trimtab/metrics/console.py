@@ -30,6 +30,13 @@ class ConsoleWriter:
         self._returns: dict[str, float] = {}
         self._begin(0, None)
 
+    def _begin(self, steps: int, total: int | None) -> None:
+        self._steps, self._total = steps, total
+        self._shown_at = time.monotonic()
+        self._unshown = False
+        # Speed is taken over the latest rows, so that time spent compiling soon drops out of it.
+        self._recent = deque([(self._shown_at, steps)], maxlen=50)
+
     def start(self, steps_done: int, total_steps: int | None) -> None:
         self.stop()
         self._begin(steps_done, total_steps)
@@ -51,13 +58,6 @@ class ConsoleWriter:
         with suppress(OSError):
             self._on_stop.close()
         self._live = None
-
-    def _begin(self, steps: int, total: int | None) -> None:
-        self._steps, self._total = steps, total
-        self._shown_at = time.monotonic()
-        self._unshown = False
-        # Speed is taken over the latest rows, so that time spent compiling soon drops out of it.
-        self._recent = deque([(self._shown_at, steps)], maxlen=50)
 
     def _show(self, running: bool) -> None:
         self._shown_at, self._unshown = time.monotonic(), False
