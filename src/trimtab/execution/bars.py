@@ -1,0 +1,247 @@
+"""Price bars from a file or a folder, checked and in one layout."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import polars as pl
+
+from trimtab.errors import TrimtabError, notify
+from trimtab.execution.tables import Decimal, Table, read_table
+from trimtab.execution.times import DateOrder, check_zone, read_times, to_utc
+from trimtab.settings import Settings
+
+PRICES = ["open", "high", "low", "close"]
+COLUMNS = ["symbol", "time", *PRICES, "volume"]
+SYMBOL_NAMES = ["symbol", "ticker", "instrument", "stock", "pair"]
+_SUFFIXES = {".csv", ".tsv", ".txt", ".parquet", ".pq"}
+_NAMES = {
+    "timestamp": [
+        *("timestamp", "datetime", "opentime", "starttime", "unix", "unixtime", "unixtimestamp", "epoch"),
+        *("gmttime", "utctime", "timeutc", "datetimeutc", "timestamputc", "localtime", "tsevent", "ts", "t"),
+    ],
+    "date": ["date", "day", "tradedate", "dtyyyymmdd", "datum"],
+    "time": ["time", "zeit"],
+    "open": ["open", "openprice", "o"],
+    "high": ["high", "highprice", "h"],
+    "low": ["low", "lowprice", "l"],
+    "close": ["close", "closeprice", "last", "closelast", "lastprice", "c", "price"],
+    "volume": ["volume", "vol", "realvolume", "totalvolume", "v"],
+    "tickvol": ["tickvol", "tickvolume"],
+    "symbol": SYMBOL_NAMES,
+    # A data frame's index, saved without a name, or under yfinance's three-row header.
+    "index": ["", "index", "indexlevel0", "unnamed0", "price"],
+}
+
+
+class Reading(Settings):
+    """What a file of bars may leave unsaid."""
+
+    timezone: str | None = None
+    """The zone of time stamps that carry no offset."""
+    date_order: DateOrder | None = None
+    """The order of the fields in a date like 01/02/2024."""
+    decimal: Decimal | None = None
+    """The decimal mark, where 1.234 could be either."""
+    stamps: Literal["start", "end"] | None = None
+    """Which end of its bar a time stamp marks. The start, except in NinjaTrader's layout."""
+
+
+def read_bars(path: str | os.PathLike[str], **options: Any) -> pl.DataFrame:
+    """Read a CSV or Parquet file, or a folder of them.
+
+    Returns symbol, time (the bar's start, in UTC), open, high, low, close and volume, sorted by symbol and
+    time. The options are `timezone`, `date_order`, `decimal` and `stamps`.
+    """
+    return _read(Path(path), Reading(**options))[0]
+
+
+def describe_bars(path: Path, reading: Reading) -> dict[str, Any]:
+    """How the files were understood. Stamps of unknown zone are shown as they are written."""
+    bars, notes = _read(path, reading, zone_needed=False)
+    time, length = bars["time"], bar_seconds(bars)
+    if reading.timezone:
+        time = time.dt.convert_time_zone(reading.timezone)
+    spacing = _spacing(bars)
+    gaps = spacing.filter(spacing > length) - length if length else spacing.clear()
+    return {
+        "rows": len(bars),
+        "symbols": bars["symbol"].unique(maintain_order=True).to_list(),
+        "first": time.sort()[0].isoformat(),
+        "last": time.sort()[-1].isoformat(),
+        "timezone": time.dtype.time_zone,  # type: ignore[attr-defined]
+        "total_volume": round(bars["volume"].sum(), 8),
+        "bar_seconds": length,
+        "gaps": len(gaps),
+        "longest_gap_seconds": gaps.max() or 0,
+        "notes": notes,
+    }
+
+
+def bar_seconds(bars: pl.DataFrame) -> float | None:
+    """The commonest distance between a symbol's bars; None if no symbol has two."""
+    commonest = _spacing(bars).mode().sort()
+    return commonest[0] if len(commonest) else None
+
+
+def _spacing(bars: pl.DataFrame) -> pl.Series:
+    distance = pl.col("time").diff().over("symbol").dt.total_microseconds() / 1e6
+    return bars.select(distance.drop_nulls()).to_series()
+
+
+def _read(path: Path, reading: Reading, zone_needed: bool = True) -> tuple[pl.DataFrame, list[str]]:
+    if reading.timezone is not None:
+        check_zone(reading.timezone, "--timezone")
+    frames, notes = [], []
+    for file in _files(path):
+        table = read_table(file, _NAMES, _headerless)
+        frames.append(_bars(table, reading, zone_needed))
+        notes += table.notes
+    if len({frame["time"].dtype for frame in frames}) > 1:
+        raise TrimtabError(f"Some files in {path} have times with no zone. Pass --timezone for those.")
+    bars = _without_duplicates(pl.concat(frames).sort("symbol", "time", maintain_order=True), notes)
+    if bars["ends"].any():
+        if (length := bar_seconds(bars)) is None:
+            raise TrimtabError(f"{path} has one bar, so its start is unknown. Pass --stamps start.")
+        bars = bars.with_columns(
+            pl.col("time") - pl.duration(microseconds=pl.col("ends") * int(length * 1e6))
+        )
+    return bars.select(COLUMNS).sort("symbol", "time"), list(dict.fromkeys(notes))
+
+
+def _files(path: Path) -> list[Path]:
+    if not os.path.isdir(path):
+        return [path]
+    # Hidden files and Office's lock files are not data.
+    files = [f for f in sorted(path.glob("[!.~]*")) if f.suffix.lower() in _SUFFIXES and f.is_file()]
+    if not files:
+        raise TrimtabError(f"{path} holds no .csv, .tsv, .txt or .parquet file. Subfolders are not searched.")
+    return files
+
+
+def _headerless(cells: list[str]) -> Sequence[str] | None:
+    """Binance's twelve columns, or a time in one or two cells before open, high, low, close and volume."""
+    while cells and not cells[-1]:
+        cells = cells[:-1]
+    if not all(re.match(r"[-+]?\d", cell) for cell in cells):
+        return None
+    if len(cells) == 6 or (len(cells) == 12 and cells[0].isdigit()):
+        return ["timestamp", *PRICES, "volume", *["unused"] * (len(cells) - 6)]
+    if len(cells) == 7 and re.fullmatch(r"\d\d?:\d\d(:\d\d)?|\d{6}", cells[1]):
+        return ["date", "time", *PRICES, "volume"]
+    return None
+
+
+def _bars(table: Table, reading: Reading, zone_needed: bool) -> pl.DataFrame:
+    table.require(["close"] if "tickvol" in table.cells else ["close", "volume"])
+    prices = [name for name in PRICES if name in table.cells]
+    volume = _volume_column(table)
+    # Resampling leaves rows with no price and no volume where nothing traded.
+    empty = table.absent(volume) | table.cells[volume].str.contains(r"^0([.,]0*)?$")
+    for name in prices:
+        empty &= table.absent(name)
+    if empty.all():
+        raise TrimtabError(f"{table.path} has no row with a price.")
+    if empty.any():
+        table.cells = table.cells.filter(~empty)
+        table.notes.append("rows without prices are left out")
+
+    numbers = table.numbers([*prices, volume], reading.decimal)
+    _check_values(table, numbers, prices, volume)
+    column = _time_column(table)
+    is_ninjatrader = (
+        not table.titles and table.separator == ";" and re.fullmatch(r"\d{8} \d{6}", table.cells[column][0])
+    )
+    ends = reading.stamps == "end" or (reading.stamps is None and bool(is_ninjatrader))
+    table.notes.append("stamps mark a bar's " + ("end; times shown are starts" if ends else "start"))
+    return pl.DataFrame(
+        {
+            "time": _times(table, column, reading, zone_needed),
+            **{name: numbers.get(name, numbers["close"]) for name in PRICES},
+            "volume": numbers[volume],
+            "line": table.cells["line"].cast(pl.Int64),
+        }
+    ).with_columns(symbol=_symbols(table), file=pl.lit(str(table.path)), ends=ends)
+
+
+def _volume_column(table: Table) -> str:
+    """MetaTrader fills `<VOL>` with zeros where it knows only the number of ticks."""
+    has_volume = "volume" in table.cells and table.cells["volume"].str.contains("[1-9]").any()
+    if has_volume or "tickvol" not in table.cells:
+        return "volume"
+    table.notes.append(f"volume is the tick count in {table.titles['tickvol']}")
+    return "tickvol"
+
+
+def _check_values(table: Table, numbers: dict[str, pl.Series], prices: list[str], volume: str) -> None:
+    table.refuse(numbers[volume] < 0, volume, "is negative. Correct or delete the row.")
+    for name in prices:
+        table.refuse(numbers[name] <= 0, name, "is not a price above zero. Correct or delete the row.")
+    slack = 1 + 1e-6  # Adjusted prices are rounded one by one.
+    for name in reversed(prices):
+        if "high" in numbers:
+            above = numbers[name] > numbers["high"] * slack
+            table.refuse(above, name, "is above the bar's high. Correct or delete the row.")
+        if "low" in numbers:
+            below = numbers[name] * slack < numbers["low"]
+            table.refuse(below, name, "is below the bar's low. Correct or delete the row.")
+
+
+def _time_column(table: Table) -> str:
+    """The column with the whole time stamp, made by joining date and time if they are apart."""
+    cells = table.cells
+    for name in ("timestamp", "time"):
+        if name not in cells:
+            continue
+        if "date" in cells and re.fullmatch(r"\d\d?:\d\d.*|\d{1,6}", cells[name][0]):
+            clock = cells[name]
+            if clock.str.contains(r"^\d+$").all():  # 93000 is 09:30:00, and 930 is 09:30.
+                clock = clock.str.zfill(6 if (clock.str.len_chars() > 4).any() else 4)
+            table.refuse(table.absent(name), name, "is not a time of day. Correct or delete the row.")
+            date = cells["date"].str.replace(r"[T ]00:00:00(\.0+)?$", "")
+            table.cells = cells.with_columns((date + " " + clock).alias(name))
+        return name
+    for name in ("date", "index"):
+        if name in cells:
+            return name
+    raise TrimtabError(f"{table.path} has no 'timestamp' column, nor 'date' and 'time'. Give it that name.")
+
+
+def _times(table: Table, column: str, reading: Reading, zone_needed: bool) -> pl.Series:
+    clock, offset = read_times(table, column, reading.date_order)
+    if re.search("utc|gmt", table.titles.get(column, ""), re.IGNORECASE) and reading.timezone is None:
+        offset = offset.fill_null(0) if not re.search(r"[-+]\s*\d", table.titles[column]) else offset
+    if not zone_needed and reading.timezone is None and offset.is_null().all():
+        notify(f"{table.path} does not name its time zone. Times are as written; training needs --timezone.")
+        return clock
+    return to_utc(table, column, clock, offset, reading.timezone)
+
+
+def _symbols(table: Table) -> pl.Expr:
+    if "symbol" in table.cells:
+        table.refuse(table.cells["symbol"] == "", "symbol", "is empty. Fill it in.")
+        return pl.lit(table.cells["symbol"])
+    # Exchanges publish one file per day or month: BTCUSDT-1m-2024-01-31.csv.
+    name = re.sub(r"(?<=.)[-_ ](19|20)\d\d-\d\d(-\d\d)?$", "", table.path.stem)
+    return pl.lit(unicodedata.normalize("NFKC", name))
+
+
+def _without_duplicates(bars: pl.DataFrame, notes: list[str]) -> pl.DataFrame:
+    def same(names: list[str]) -> pl.Series:
+        return bars.select(pl.all_horizontal(pl.col(names).eq_missing(pl.col(names).shift()))).to_series()
+
+    repeated = same(["symbol", "time"])
+    if len(conflicts := (repeated & ~same([*PRICES, "volume"])).arg_true()):
+        first, second = bars.slice(conflicts[0] - 1, 2).to_dicts()
+        other = "" if first["file"] == second["file"] else f"{first['file']}, "
+        raise TrimtabError(
+            f"{second['file']}, line {second['line']} has the same time as {other}line {first['line']} "
+            f"({second['time']}) but other values. Delete one, or add a 'symbol' column if they are two "
+            "instruments."
+        )
+    if repeated.any():
+        notes.append(f"exact repeats left out: {repeated.sum():,}")
+    return bars.filter(~repeated)
