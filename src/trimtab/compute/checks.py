@@ -1,4 +1,4 @@
-"""Training checks: every trainable parameter has an optimiser, gets a gradient, and moves."""
+"""Checks on a step: that an update can train every parameter, and that two of its forms agree."""
 
 from collections.abc import Callable
 
@@ -53,3 +53,28 @@ def check_update(module: nn.Module, update: Callable[[], object]) -> None:
 def _refuse(names: list[str], problem: str, way_out: str) -> None:
     if names:
         raise TrimtabError(f"{problem}: {', '.join(names)}. {way_out}")
+
+
+def first_difference(
+    expected: dict[str, Tensor], actual: dict[str, Tensor], before: dict[str, Tensor] | None = None
+) -> str | None:
+    """The first name whose tensors differ by more than rounding explains.
+
+    State is judged against how far it moved from `before`, since one update barely changes a weight.
+    """
+    for name, wanted in expected.items():
+        got = actual[name]
+        if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
+            return name
+        if not wanted.is_floating_point():
+            agree = (got != wanted).sum() <= wanted.numel() // 20  # Rounding can tip a tie in an argmax.
+        else:
+            finite = wanted.isfinite()
+            size = wanted[finite].norm()
+            allowed = 1e-3 * size + 1e-4
+            if before is not None:
+                allowed = 2e-2 * (wanted - before[name])[finite].norm() + 1e-6 * size + 1e-7
+            agree = (got.isfinite() == finite).all() & ((got - wanted)[finite].norm() <= allowed)
+        if not agree:
+            return name
+    return None

@@ -106,24 +106,28 @@ class Adam(nn.Module):
         norm = torch.linalg.vector_norm(gradient)
         # A branch would need a device sync and could not be traced, so a fault scales every change by 0.
         finite = (norm + loss.reshape(())).abs() < torch.inf
-        gate = finite.to(gradient.dtype)
-        scale = gate
-        if self.max_grad_norm is not None:
-            scale = torch.where(finite, (self.max_grad_norm / (norm + 1e-6)).clamp(max=1.0), gate)
-        gradient.nan_to_num_(0.0, 0.0, 0.0).mul_(scale)
         self.faults.add_(~finite)
-        self.count.add_(finite)
-        self.first.lerp_(gradient, gate * (1 - BETA1))
-        self.second.lerp_(gradient.square_(), gate * (1 - BETA2))
-
-        count = self.count.clamp(min=1).double()
+        count = self.count.add_(finite).clamp(min=1).double()
+        gate = finite.double()
+        clip = gate if self.max_grad_norm is None else (self.max_grad_norm / (norm + 1e-6)).clamp(max=1.0)
         rate = gate * learning_rate.reshape(())
         root_correction = (1 - BETA2**count).sqrt()
-        step_size = (rate * root_correction / (1 - BETA1**count)).to(gradient.dtype)
-        spread = self.second.sqrt().add_((self.eps * root_correction).to(gradient.dtype))
+        # Stacked so that the compiler works them out once, and not again for each weight.
+        scalars = (
+            torch.where(finite, clip, gate),
+            gate * (1 - BETA1),
+            gate * (1 - BETA2),
+            rate * root_correction / (1 - BETA1**count),
+            self.eps * root_correction,
+        )
+        scale, first_rate, second_rate, step_size, eps = torch.stack(scalars).to(gradient.dtype).unbind()
+
+        gradient.nan_to_num_(0.0, 0.0, 0.0).mul_(scale)
+        self.first.lerp_(gradient, first_rate)
+        self.second.lerp_(gradient.square_(), second_rate)
         if self.weight_decay:
             self.weights.mul_(1 - rate * self.weight_decay)
-        self.weights.addcdiv_(self.first * step_size, spread, value=-1)
+        self.weights.addcdiv_(self.first * step_size, self.second.sqrt().add_(eps), value=-1)
         return norm
 
 

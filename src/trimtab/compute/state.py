@@ -25,7 +25,7 @@ def tensors_of(module: nn.Module) -> dict[str, Tensor]:
 
 
 @contextmanager
-def undone(module: nn.Module, device: torch.device) -> Iterator[list[str]]:
+def undone(module: nn.Module) -> Iterator[list[str]]:
     """Restore the module's tensors and Python attributes, and all global generators, on leaving.
 
     The list that is yielded then names the Python state that had changed, which a trace would freeze.
@@ -33,6 +33,7 @@ def undone(module: nn.Module, device: torch.device) -> Iterator[list[str]]:
     values = [(tensor, tensor.detach().clone()) for tensor in tensors_of(module).values()]
     attributes = [(prefix, part, _Saved(vars(part))) for prefix, part in module.named_modules()]
     python_state, numpy_state = random.getstate(), np.random.get_state()
+    device = values[0][0].device if values else torch.device("cpu")
     changed: list[str] = []
     try:
         with forked_generators(device):
@@ -41,13 +42,25 @@ def undone(module: nn.Module, device: torch.device) -> Iterator[list[str]]:
         for prefix, part, saved in attributes:
             changed += [_join(prefix or type(part).__name__, str(name)) for name in saved.restore()]
         for tensor, value in values:
-            tensor.data.copy_(value)
+            if not torch.equal(tensor, value):
+                tensor.data.copy_(value)
         if random.getstate() != python_state:
             changed.append("the state of Python's random")
             random.setstate(python_state)
         if not all(map(np.array_equal, np.random.get_state(), numpy_state)):
             changed.append("the state of numpy.random")
             np.random.set_state(numpy_state)
+
+
+def plain_settings(module: nn.Module) -> dict[str, tuple[dict[str, Any], str]]:
+    """Where the values are that a callback might change in a user's layers, such as a dropout rate."""
+    return {
+        _join(prefix or type(part).__name__, name): (vars(part), name)
+        for prefix, part in module.named_modules()
+        if type(part) is not nn.Linear and not type(part).__module__.startswith("trimtab.")
+        for name, value in vars(part).items()
+        if isinstance(value, int | float | str) and name != "training"
+    }
 
 
 class _Saved:
@@ -72,7 +85,7 @@ class _Saved:
                 _refill(value, contents)
         self.attributes.clear()
         self.attributes.update(self.values)
-        return changed
+        return [name for name in changed if name != "training"]
 
 
 def _contents(value: Any) -> Any:

@@ -6,8 +6,12 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from trimtab.compute.checks import check_update
-from trimtab.compute.state import tensors_of, undone
+from trimtab.compute.cache import load_or_build
+from trimtab.compute.checks import check_update, first_difference
+from trimtab.compute.graph import Flat, Graph, Uncompilable
+from trimtab.compute.optimizer import Adam
+from trimtab.compute.state import plain_settings, tensors_of, undone
+from trimtab.errors import TrimtabError, notify
 
 Mode = Literal["auto", "on", "off"]
 Tensors = dict[str, Tensor]
@@ -15,7 +19,10 @@ Function = Callable[[Tensors], Tensors]
 
 
 class Compute:
-    """Makes a run's steps, and records in `paths` how each one runs: "fused", "compiled" or "eager"."""
+    """Makes a run's steps, and records in `paths` how each one runs: "fused", "compiled" or "eager".
+
+    The paths differ in their last bits, so one that is already recorded is binding unless `mode` is "off".
+    """
 
     def __init__(
         self, mode: Mode, device: torch.device, *, checks: bool = True, paths: dict[str, str] | None = None
@@ -24,6 +31,7 @@ class Compute:
         self.device = torch.device(device)
         self.checks = checks
         self.paths = dict(paths or {})
+        self._reasons_given: set[str] = set()
 
     def step(
         self,
@@ -34,10 +42,26 @@ class Compute:
         training: bool,
         eager_reason: str | None = None,
     ) -> "Step":
+        """Wrap `function`, which reads, and may change in place, the tensors of `module`.
+
+        A training step runs in train mode with gradients, any other in eval mode without. `eager_reason`
+        says why compiling would not pay, and keeps "auto" from trying.
+        """
         return Step(self, name, function, module, training, eager_reason)
+
+    def fall_back(self, name: str, reason: str) -> None:
+        """Record that a step runs eagerly and say why, or raise if it has to be compiled."""
+        if self.mode == "on":
+            raise TrimtabError(f'The {name} step cannot be compiled: {reason}. Use compile="auto" or "off".')
+        if reason not in self._reasons_given:
+            self._reasons_given.add(reason)
+            notify(f"The {name} step runs eagerly, which is slower: {reason}.")
+        self.paths[name] = "eager"
 
 
 class Step:
+    """Call it with the same keys, shapes and dtypes each time. The first call decides how it runs."""
+
     def __init__(
         self,
         compute: Compute,
@@ -49,28 +73,24 @@ class Step:
     ) -> None:
         self.compute, self.name, self.function, self.module = compute, name, function, module
         self.training, self.eager_reason = training, eager_reason
-        self._run: Function = self._first_call
         self._modes = _modes(module, training)
+        self._run: Function = self._first_call
 
     def __call__(self, inputs: Tensors) -> Tensors:
         return self._run(inputs)
 
     def rehearse(self, inputs: Tensors) -> tuple[Tensors, Tensors]:
         """The outputs of an eager call and the module's tensors after it, leaving no trace."""
-        with undone(self.module, self.compute.device):
-            return _cloned(self._eager(_cloned(inputs))), _cloned(tensors_of(self.module))
+        return self._rehearse(self._eager, inputs)
 
     def check(self, inputs: Tensors) -> None:
         """Name the parameters that this update cannot train, leaving no trace."""
-        with undone(self.module, self.compute.device):
+        with undone(self.module):
             check_update(self.module, lambda: self._eager(_cloned(inputs)))
 
-    def _first_call(self, inputs: Tensors) -> Tensors:
-        if self.training and self.compute.checks:
-            self.check(inputs)
-        self.compute.paths[self.name] = "eager"
-        self._run = self._eager
-        return self._run(inputs)
+    def _rehearse(self, run: Function, inputs: Tensors) -> tuple[Tensors, Tensors]:
+        with undone(self.module):
+            return _cloned(run(_cloned(inputs))), _cloned(tensors_of(self.module))
 
     def _eager(self, inputs: Tensors) -> Tensors:
         for attributes, mode in self._modes:
@@ -78,6 +98,102 @@ class Step:
         with torch.set_grad_enabled(self.training):
             outputs = self.function(inputs)
         return {key: value.detach() if value.requires_grad else value for key, value in outputs.items()}
+
+    def _first_call(self, inputs: Tensors) -> Tensors:
+        if self.training and self.compute.checks:
+            self.check(inputs)
+        self._run = self._choose(inputs)
+        return self._run(inputs)
+
+    def _choose(self, inputs: Tensors) -> Function:
+        compute, recorded = self.compute, self.compute.paths.get(self.name)
+        if compute.mode == "off" or recorded == "eager":
+            compute.paths[self.name] = "eager"
+            return self._eager
+        if compute.mode == "auto" and self.eager_reason and recorded != "compiled":
+            compute.fall_back(self.name, self.eager_reason)
+            return self._eager
+        try:
+            compiled = self._compile(inputs)
+            # A recorded path has passed this, and a tie that tips the other way must not stop a resume.
+            if recorded != "compiled":
+                self._compare(compiled, inputs)
+        except Uncompilable as error:
+            if recorded == "compiled":
+                raise TrimtabError(
+                    f"This run's {self.name} step was compiled, and here it cannot be: {error}. To go on "
+                    'eagerly, with results that differ in their last bits, override with compile="off".'
+                ) from error
+            compute.fall_back(self.name, str(error))
+            return self._eager
+        compute.paths[self.name] = "compiled"
+        return compiled
+
+    def _compile(self, inputs: Tensors) -> Function:
+        if self.compute.device.type != "cpu":
+            raise Uncompilable(
+                f"steps are compiled for the CPU only, and the device is {self.compute.device}"
+            )
+        with undone(self.module) as changed:  # A fault in the function itself is raised here, as it is.
+            output_keys = list(self._eager(_cloned(inputs)))
+        if changed:
+            raise Uncompilable(f"it changes {', '.join(changed)} in Python (keep such state in a buffer)")
+
+        def flat(tensors: list[Tensor]) -> list[Tensor]:
+            return list(self._eager(dict(zip(inputs, tensors, strict=True))).values())
+
+        try:
+            with undone(self.module):
+                graph = Graph(flat, list(_cloned(inputs).values()))
+                library = load_or_build(graph, self.name)
+        except Uncompilable:
+            raise
+        except Exception as error:
+            raise Uncompilable(f"PyTorch could not compile it ({_summary(error)})") from error
+        return self._bind(library, graph.state, inputs, output_keys)
+
+    def _bind(self, library: Flat, state: list[Tensor], example: Tensors, output_keys: list[str]) -> Function:
+        layout = [(key, tensor.shape, tensor.dtype) for key, tensor in example.items()]
+        frozen = [
+            (name, owner, key, owner[key]) for name, (owner, key) in plain_settings(self.module).items()
+        ]
+
+        def run(inputs: Tensors) -> Tensors:
+            for name, owner, key, value in frozen:
+                if owner[key] != value:
+                    self.compute.fall_back(self.name, f"{name} has changed (keep such state in a buffer)")
+                    self._run = self._eager
+                    return self._eager(inputs)
+            # The library trusts its arguments, and would read past the end of a smaller one.
+            arguments = []
+            for key, shape, dtype in layout:
+                tensor = inputs[key]
+                if tensor.shape != shape or tensor.dtype is not dtype:
+                    raise TrimtabError(
+                        f"Input '{key}' of the {self.name} step was {dtype} {list(shape)} and is now "
+                        f"{tensor.dtype} {list(tensor.shape)}. Pad or convert it: a step's inputs are static."
+                    )
+                arguments.append(tensor.contiguous())
+            return dict(zip(output_keys, library(arguments + state)))  # noqa: B905 (strict is slower)
+
+        return run
+
+    def _compare(self, compiled: Function, inputs: Tensors) -> None:
+        with undone(self.module):
+            # Adam's first step is about ±learning_rate even for a gradient that is rounding noise.
+            # With a floor under the second moment, it is proportional to the gradient.
+            for part in self.module.modules():
+                if isinstance(part, Adam):
+                    part.second.clamp_(min=1e-6)
+            before = _cloned(tensors_of(self.module))
+            expected, expected_state = self.rehearse(inputs)
+            try:
+                actual, actual_state = self._rehearse(compiled, inputs)
+            except RuntimeError as error:
+                raise Uncompilable(f"its compiled form failed ({_summary(error)})") from error
+        name = first_difference(expected, actual) or first_difference(expected_state, actual_state, before)
+        if name:
+            raise Uncompilable(f"its compiled form gives a different '{name}'")
 
 
 def _modes(module: nn.Module, training: bool) -> list[tuple[dict[str, object], bool]]:
@@ -91,4 +207,11 @@ def _modes(module: nn.Module, training: bool) -> list[tuple[dict[str, object], b
 
 
 def _cloned(tensors: Tensors) -> Tensors:
-    return {key: value.detach().clone() for key, value in tensors.items()}
+    return {
+        key: value.detach().clone(memory_format=torch.contiguous_format) for key, value in tensors.items()
+    }
+
+
+def _summary(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:160]}"
