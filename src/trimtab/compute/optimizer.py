@@ -85,7 +85,7 @@ class Adam(nn.Module):
         gradients: tuple[Tensor | None, ...] = (None,) * len(self.trained)
         if loss.requires_grad:
             gradients = torch.autograd.grad(loss, self.trained, allow_unused=True)
-        before = None if self.witnessed is None else self.weights.clone()
+        before = self.weights if self.witnessed is None else self.weights.clone()
         with torch.no_grad():
             norm = self._descend(self._flatten(gradients), loss, learning_rate)
         if self.witnessed is not None:

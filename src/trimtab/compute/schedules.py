@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from typing import Annotated, Any
 
 import pydantic
@@ -100,10 +100,10 @@ def _parse(value: Any) -> float | Schedule:
         raise ValueError(f"the schedule {error}") from None
 
 
-def _dump(value: Any) -> Any:
-    return (
-        {"schedule": type(value).__name__.lower(), **asdict(value)} if isinstance(value, Schedule) else value
-    )  # type: ignore[call-overload]
+def _dump(value: float | Schedule) -> float | dict[str, Any]:
+    if isinstance(value, Schedule):
+        return {"schedule": type(value).__name__.lower(), **vars(value)}
+    return value
 
 
 # The type of a setting that is a number or a schedule, given as an object or as its stored table.
