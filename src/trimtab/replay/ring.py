@@ -221,15 +221,19 @@ class Ring:
 
     def allocate(self, size: int) -> Batch:
         """Arrays for `gather` to fill, with observations and actions by leaf name."""
-
-        def empty(leaves: Mapping[str, Shaped]) -> Arrays:
-            return {name: np.empty((size, *leaf.shape), leaf.dtype) for name, leaf in leaves.items()}
-
+        # One block for observations and successors, padded so that both halves stay aligned. Freeing two
+        # blocks of a size makes glibc return their pages, and the faults then triple the cost of a sample.
+        pairs = {
+            name: np.empty((2, size + -size % 16, *leaf.shape), leaf.dtype)
+            for name, leaf in self.observation_leaves.items()
+        }
         return Batch(
-            observations=empty(self.observation_leaves),
-            actions=empty(self.action_leaves),
+            observations={name: pair[0, :size] for name, pair in pairs.items()},
+            actions={
+                name: np.empty((size, *leaf.shape), leaf.dtype) for name, leaf in self.action_leaves.items()
+            },
             rewards=np.zeros(size, np.float32),
-            next_observations=empty(self.observation_leaves),
+            next_observations={name: pair[1, :size] for name, pair in pairs.items()},
             discounts=np.zeros(size, np.float32),
             terminated=np.zeros(size, bool),
             truncated=np.zeros(size, bool),
