@@ -1,1 +1,52 @@
 """Reinforcement learning in PyTorch: fast, checked, and exactly resumable."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# Names are imported on first use, so that the command line starts without PyTorch.
+_HOMES = {
+    "TrimtabError": "errors",
+    "NonTensor": "spaces.layout",
+    "Constant": "compute.schedules",
+    "Geometric": "compute.schedules",
+    "Linear": "compute.schedules",
+    "Metrics": "metrics.metrics",
+    "Writer": "metrics.writers",
+    "Task": "envs.task",
+    "make_env": "envs.making",
+    "Policy": "policies.policy",
+    "Transform": "policies.transforms",
+    "Clip": "policies.transforms",
+    "Flatten": "policies.transforms",
+    "Normalize": "policies.transforms",
+    "RescaleActions": "policies.transforms",
+    "ScaleImages": "policies.transforms",
+    "FrameStack": "policies.history",
+    "PreviousAction": "policies.history",
+    "PreviousReward": "policies.history",
+    "Algorithm": "algorithms.base",
+    "PPO": "algorithms.ppo",
+    "Callback": "training.callbacks",
+    "EarlyStopping": "training.callbacks",
+    "Report": "training.evaluation",
+    "evaluate": "training.evaluation",
+    "load_policy": "training.run_folder",
+    "Trainer": "training.trainer",
+}
+__all__ = sorted(_HOMES)
+
+if TYPE_CHECKING:
+    pass
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'trimtab' has no attribute '{name}'")
+    globals()[name] = getattr(importlib.import_module(f"trimtab.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

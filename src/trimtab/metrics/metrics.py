@@ -109,14 +109,20 @@ class Metrics:
             raise TrimtabError(f"Nothing is logged under '{key}'.{did_you_mean(key, self._series)}")
         return default
 
-    def flush(self) -> dict[str, float]:
-        """End the iteration and return its flat row. Windows, EMAs and lifetime sums carry on."""
-        now = time.perf_counter()
+    def current(self) -> dict[str, float]:
+        """The row that `flush` would return now."""
+        seconds = time.perf_counter() - self._row_started
         row: dict[str, float] = {}
         for key, series in sorted(self._series.items()):
-            row |= series.results(key, now - self._row_started)
+            row |= series.results(key, seconds)
+        return row
+
+    def flush(self) -> dict[str, float]:
+        """End the iteration and return its flat row. Windows, EMAs and lifetime sums carry on."""
+        row = self.current()
+        for series in self._series.values():
             series.end_iteration()
-        self._row_started = now
+        self._row_started = time.perf_counter()
         self._flushed |= row
         return row
 

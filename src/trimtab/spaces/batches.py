@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from trimtab.errors import TrimtabError
 from trimtab.seeding import derive_seed
-from trimtab.spaces.layout import Layout, NonTensor
+from trimtab.spaces.layout import Arrays, Layout, NonTensor
 
 
 def zeros(space: spaces.Space[Any], batch_shape: tuple[int, ...] = ()) -> Any:
@@ -57,6 +57,29 @@ def contains(space: spaces.Space[Any], value: Any, batch_shape: tuple[int, ...] 
     except TrimtabError:
         return False
     return True
+
+
+def first_fault(layout: Layout, arrays: Arrays) -> tuple[tuple[int, ...], str] | None:
+    """The batch index and a description of the first value that a network must not see.
+
+    That is a NaN, an infinity, or a choice outside its space. A Box's bounds are not enforced, as
+    many environments exceed theirs harmlessly.
+    """
+    for name, leaf in layout.leaves.items():
+        if not leaf.numeric or (isinstance(leaf.space, spaces.Box) and leaf.dtype.kind != "f"):
+            continue
+        values = arrays[name]
+        if leaf.dtype.kind == "f":
+            good, why = np.isfinite(values), ""
+        else:
+            low, high = bounds(leaf.space)
+            good, why = (values >= low) & (values <= high), f", outside {leaf.space}"
+        if not good.all():
+            index = tuple(np.argwhere(~good)[0].tolist())
+            return index[
+                : values.ndim - len(leaf.shape)
+            ], f"{layout.describe(name)} holds {values[index]}{why}"
+    return None
 
 
 def bounds(space: spaces.Space[Any]) -> tuple[np.ndarray, np.ndarray]:

@@ -98,22 +98,34 @@ class Layout:
         return f"{self.root} field '{name}'" if self.nested else self.root
 
     def allocate(self, *batch_shape: int) -> Arrays:
-        return {
-            name: np.zeros((*batch_shape, *leaf.shape), leaf.dtype) for name, leaf in self.leaves.items()
-        }
+        return {name: np.zeros((*batch_shape, *leaf.shape), leaf.dtype) for name, leaf in self.leaves.items()}
 
-    def flatten(self, value: Any, batch_shape: tuple[int, ...] = ()) -> dict[str, Any]:
+    def flatten(
+        self, value: Any, batch_shape: tuple[int, ...] = (), *, numeric_only: bool = False
+    ) -> dict[str, Any]:
         """The value of each leaf, with its shape checked exactly: broadcasting would hide a fault."""
         fields = {}
         for name, leaf in self.leaves.items():
-            part = value
-            try:
-                for key in leaf.path:
-                    part = part[key]
-            except (KeyError, IndexError, TypeError):
-                raise TrimtabError(f"{self.describe(name)} is missing.") from None
-            fields[name] = self._as_array(leaf, part, batch_shape) if leaf.numeric else part
+            if leaf.numeric:
+                fields[name] = self._as_array(leaf, self._part(leaf, value), batch_shape)
+            elif not numeric_only:
+                fields[name] = self._part(leaf, value)
         return fields
+
+    def batch_size(self, batch: Any) -> int:
+        leaf = next(leaf for leaf in self.leaves.values() if leaf.numeric)
+        shape = np.shape(self._part(leaf, batch))
+        if len(shape) != len(leaf.shape) + 1:
+            raise TrimtabError(f"{self.describe(leaf.name)} has shape {shape}, not a batch of {leaf.shape}.")
+        return shape[0]
+
+    def _part(self, leaf: Leaf, value: Any) -> Any:
+        try:
+            for key in leaf.path:
+                value = value[key]
+        except (KeyError, IndexError, TypeError):
+            raise TrimtabError(f"{self.describe(leaf.name)} is missing.") from None
+        return value
 
     def _as_array(self, leaf: Leaf, value: Any, batch_shape: tuple[int, ...]) -> np.ndarray:
         try:

@@ -1,0 +1,3 @@
+"""The algorithms, one file each."""
+
+__all__: list[str] = []

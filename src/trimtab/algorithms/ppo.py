@@ -1,0 +1,117 @@
+"""Proximal Policy Optimization (Schulman et al., 2017)."""
+
+import torch
+from pydantic import Field, PositiveInt
+from torch import Tensor
+
+from trimtab.algorithms.base import Context
+from trimtab.algorithms.on_policy import OnPolicyLearner, PolicyGradient, standardized
+from trimtab.compute.schedules import Scheduled
+from trimtab.compute.step import Tensors
+from trimtab.envs.rollout import Rollout
+from trimtab.functional.estimators import gae
+
+
+class PPO(PolicyGradient):
+    """The first algorithm to try. It takes any observation and action, with masks and memory."""
+
+    learning_rate: Scheduled = 5e-4
+    """Adam's step size: a number or a schedule."""
+    minibatch_size: PositiveInt = 128
+    """Steps in each gradient update."""
+    epochs: PositiveInt = 10
+    """Passes over each rollout."""
+    gae_lambda: float = Field(0.95, ge=0, le=1)
+    """0 trusts the critic's next value; 1 uses whole returns."""
+    clip_range: Scheduled | None = 0.2
+    """How far the probability ratio may move from 1 and still be rewarded."""
+    target_kl: float | None = Field(None, gt=0)
+    """Skip the remaining epochs once an epoch's mean KL from the acting policy passes this."""
+    adaptive_kl: float | None = Field(None, gt=0)
+    """Penalise KL from the acting policy, with a weight that adapts to hold it near this value."""
+    normalize_advantages: bool = True
+    """Standardise the advantages in each minibatch."""
+
+    def build(self, context: Context) -> "PPOLearner":
+        return PPOLearner(self, context)
+
+
+class PPOLearner(OnPolicyLearner):
+    settings: PPO
+    kl_coef: Tensor
+
+    def __init__(self, settings: PPO, context: Context) -> None:
+        super().__init__(settings, context, settings.make_policy(context))
+        self.register_buffer("kl_coef", torch.tensor(1.0))
+        self.step = self.compiled("update", self.update)
+
+    def learn(self, rollout: Rollout, start: int, stop: int) -> None:
+        settings = self.settings
+        values, next_values = self.values(rollout)
+        advantages = gae(
+            self.rewards(rollout),
+            values,
+            next_values,
+            rollout.terminated,
+            rollout.truncated,
+            gamma=settings.gamma,
+            lam=settings.gae_lambda,
+        )
+        self.log_explained_variance(values, values + advantages, rollout)
+        inputs = self.rows(rollout, advantage=advantages, target=values + advantages, outputs=rollout.outputs)
+        inputs["#log_prob"] = self.policy.distribution.log_prob(inputs["#outputs"], inputs["#sample"])
+        inputs |= self.scheduled("learning_rate", "entropy_coef")
+        if settings.clip_range is not None:
+            inputs |= self.scheduled("clip_range")
+
+        for _ in range(settings.epochs):
+            kl = self.epoch(rollout, inputs)
+            if settings.target_kl is not None and kl > settings.target_kl:
+                break
+        if settings.adaptive_kl is not None:
+            factor = (
+                2.0 if kl > settings.adaptive_kl * 1.5 else 0.5 if kl < settings.adaptive_kl / 1.5 else 1.0
+            )
+            self.kl_coef.mul_(factor).clamp_(1e-4, 1e4)
+            self.metrics.log("train/kl_coef", self.kl_coef, "last")
+
+    def epoch(self, rollout: Rollout, inputs: Tensors) -> Tensor:
+        """One pass over the rollout. Returns its mean KL."""
+        kls = []
+        for rows in self.minibatches(rollout, self.settings.minibatch_size):
+            results = self.step(inputs | {"#rows": rows})
+            self.record(results)
+            kls.append(results["train/kl"])
+        return torch.stack(kls).mean()
+
+    def update(self, inputs: Tensors) -> Tensors:
+        settings, distribution = self.settings, self.policy.distribution
+        batch, outputs, values = self.gather(inputs)
+        assert values is not None
+        mean = batch["#weight"].dot
+
+        advantage = batch["#advantage"]
+        if settings.normalize_advantages:
+            advantage = standardized(advantage, batch["#weight"])
+        log_ratio = distribution.log_prob(outputs, batch["#sample"]) - batch["#log_prob"]
+        ratio = clipped = log_ratio.exp()
+        if settings.clip_range is not None:
+            clipped = ratio.clamp(1 - batch["#clip_range"], 1 + batch["#clip_range"])
+        policy_loss = -mean(torch.minimum(ratio * advantage, clipped * advantage))
+        value_loss = mean((values - batch["#target"]).square())
+        entropy = mean(distribution.entropy(outputs))
+        loss = policy_loss + settings.value_coef * value_loss - batch["#entropy_coef"] * entropy
+        if settings.adaptive_kl is None:
+            kl = mean((ratio - 1 - log_ratio).detach())
+        else:
+            kl = mean(distribution.kl(batch["#outputs"], outputs))
+            loss = loss + self.kl_coef * kl
+
+        return {
+            "loss/policy": policy_loss,
+            "loss/value": value_loss,
+            "train/entropy": entropy,
+            "train/kl": kl,
+            "train/clip_fraction": mean((ratio != clipped).float()),
+            "train/gradient_norm": self.adam.step(loss, batch["#learning_rate"]),
+        }

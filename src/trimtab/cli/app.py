@@ -1,0 +1,32 @@
+"""The commands, and what the user sees when one fails."""
+
+import os
+import sys
+
+import typer
+
+from trimtab.cli import experiments, runs
+from trimtab.errors import TrimtabError, printable
+
+app = typer.Typer(
+    help="Train reinforcement-learning agents: fast, checked, and exactly resumable.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(runs.train)
+app.command()(runs.resume)
+app.command("eval")(runs.evaluate)
+app.command()(experiments.sweep)
+app.command()(experiments.report)
+
+
+def main() -> None:
+    # Last, so that "module:function" finds the user's files but they shadow no library.
+    sys.path.append(os.getcwd())
+    try:
+        app(prog_name="trimtab")
+    except TrimtabError as error:
+        sys.exit(f"Error: {printable(str(error))}")

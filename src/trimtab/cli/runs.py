@@ -1,0 +1,195 @@
+"""trimtab train, resume and eval."""
+
+import json
+import math
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from trimtab.errors import TrimtabError, printable
+
+if TYPE_CHECKING:
+    from trimtab.envs.task import Task
+
+DEFAULT_STEPS = 100_000
+
+RunDir = Annotated[Path, Argument(metavar="DIR", help="A run folder.")]
+EnvAgain = Annotated[
+    str | None, Option("--env", help="The run's module:function, given again to allow importing it.")
+]
+EnvArgs = Annotated[
+    list[str] | None, Option("--env-arg", metavar="KEY=VALUE", help="An argument for the environment.")
+]
+Changes = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any trainer or algorithm setting.")
+]
+Steps = Annotated[float | None, Option(metavar="N", help="The run's total budget of steps.")]
+Backend = Annotated[str | None, Option(metavar="auto|inline|process|ray", help="Where workers run.")]
+Compile = Annotated[str | None, Option(metavar="auto|on|off", help="Whether to compile.")]
+Checkpoint = Annotated[str, Option(metavar="last|best|N", help="Which policy to use.")]
+
+
+def train(
+    env: Annotated[
+        str | None, Argument(metavar="ENV_OR_TOML", help="A Gymnasium id, module:function, or settings file.")
+    ] = None,
+    algo: Annotated[str | None, Option(help="The algorithm.  [default: ppo]")] = None,
+    preset: Annotated[bool, Option("--preset", help="Start from the tuned settings for this id.")] = False,
+    steps: Steps = None,
+    seed: Annotated[int | None, Option(help="The run's seed.  [default: 0]")] = None,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="The run folder.  [default: a new one in runs/]")
+    ] = None,
+    num_envs: Annotated[int | None, Option(help="Environments in all.")] = None,
+    workers: Annotated[int | None, Option(help="Collectors that share the environments.")] = None,
+    backend: Backend = None,
+    compile: Compile = None,
+    env_arg: EnvArgs = None,
+    changes: Changes = None,
+) -> None:
+    """Train an agent."""
+    from trimtab.algorithms import registry
+    from trimtab.training.config import override, read_toml
+
+    if env is None:
+        raise TrimtabError("Say what to train on, as in: trimtab train CartPole-v1")
+    from_file = env.lower().endswith(".toml") or Path(env).is_file()
+    flags = {"algorithm": algo, "steps": steps, "seed": seed, "num_envs": num_envs, "workers": workers}
+    flags |= {"backend": backend, "compile": compile}
+    settings = override(
+        read_toml(env) if from_file else {"env": env},
+        {key: value for key, value in flags.items() if value is not None}
+        | assignments(env_arg, "env_args.")
+        | assignments(changes),
+    )
+    name, env_name = str(settings["algorithm"].get("name", "ppo")).lower(), str(settings.get("env", ""))
+    if preset:
+        tuned = registry.preset(name, env_name)
+        settings = tuned | settings | {"algorithm": tuned["algorithm"] | settings["algorithm"]}
+    elif not from_file and env_name.removeprefix("trimtab/") in registry.presets(name):
+        say(f"There are tuned settings for {name} on {env_name}: add --preset to use them.")
+    _fit(settings, out or _new_folder(env_name, name), resume=False)
+
+
+def resume(
+    run_dir: RunDir,
+    steps: Steps = None,
+    env: EnvAgain = None,
+    backend: Backend = None,
+    compile: Compile = None,
+    changes: Changes = None,
+) -> None:
+    """Continue a run exactly where it stopped."""
+    from trimtab.training.config import override
+
+    flags = {"steps": steps, "backend": backend, "compile": compile}
+    given = {key: value for key, value in flags.items() if value is not None} | assignments(changes)
+    settings = stored_settings(run_dir, env)
+    _fit(override(settings, given) if given else settings, run_dir, resume=True)
+
+
+def evaluate(
+    run_dir: RunDir,
+    episodes: Annotated[int | None, Option(help="How many.  [default: 10, or the whole split]")] = None,
+    split: Annotated[str | None, Option(metavar="train|val|test", help="For a task with scenarios.")] = None,
+    seed: Annotated[int, Option(help="The episodes' seed.")] = 0,
+    checkpoint: Checkpoint = "last",
+    env: EnvAgain = None,
+    csv: Annotated[Path | None, Option(metavar="FILE", help="Also write a row for each episode.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Evaluate a run's policy."""
+    from trimtab.training import evaluation
+    from trimtab.training.run_folder import load_policy
+
+    with redirect_stdout(sys.stderr):  # An environment that prints must not spoil the JSON.
+        task = stored_task(run_dir, env)
+        policy = load_policy(run_dir, checkpoint=checkpoint)
+        report = evaluation.evaluate(policy, task, split=split, episodes=episodes, seed=seed)
+    if csv:
+        report.to_csv(csv)
+    summary = {
+        "mean_return": report.mean_return,
+        "interval": [bound if math.isfinite(bound) else None for bound in report.interval],
+        "episodes": len(report.episodes),
+        "mean_length": report.means()["length"],
+    }
+    print(json.dumps(summary) if as_json else report)
+
+
+def say(message: str) -> None:
+    print(printable(message), file=sys.stderr)
+
+
+def assignments(pairs: list[str] | None, prefix: str = "") -> dict[str, Any]:
+    from trimtab.training.config import parse_value
+
+    values = {}
+    for pair in pairs or ():
+        key, equals, text = pair.partition("=")
+        if not (equals and key.strip()):
+            raise TrimtabError(f"'{pair}' should be key=value.")
+        values[prefix + key.strip().replace("-", "_")] = parse_value(text)
+    return values
+
+
+def stored_settings(run_dir: Path, env: str | None) -> dict[str, Any]:
+    """A run's config.toml. It may come from a stranger, so it alone never makes us import a module."""
+    from trimtab.training.config import is_marker, read_toml
+    from trimtab.training.run_folder import CONFIG
+
+    if not (run_dir / CONFIG).is_file():
+        raise TrimtabError(f"{run_dir} is not a run folder: it has no {CONFIG}.")
+    settings = read_toml(run_dir / CONFIG)
+    stored = str(settings.get("env"))
+    if env is not None:
+        return settings | {"env": env}
+    if is_marker(stored):
+        raise TrimtabError(
+            f"This run's env is {stored}, which exists only in Python. Name it with --env module:function."
+        )
+    if ":" in stored:
+        raise TrimtabError(f"This run's environment is Python code. If you trust it, add: --env {stored}")
+    return settings
+
+
+def stored_task(run_dir: Path, env: str | None) -> "Task":
+    from trimtab.envs.task import as_task
+    from trimtab.training.config import NONE, env_arguments
+
+    settings = stored_settings(run_dir, env)
+    if settings.get("env", NONE) == NONE:
+        raise TrimtabError("This run has no environment. Name one with --env.")
+    return as_task(settings["env"], env_arguments(settings))
+
+
+def _new_folder(env: str, algorithm: str) -> Path:
+    stem = "".join(c if c.isalnum() or c in "-_" else "-" for c in f"{env}-{algorithm}").strip("-")
+    number = 1
+    while (folder := Path("runs", f"{stem}-{number}")).exists():
+        number += 1
+    return folder
+
+
+def _fit(settings: dict[str, Any], run_dir: Path, resume: bool) -> None:
+    from trimtab.training.config import RunConfig
+    from trimtab.training.trainer import Trainer
+
+    config = RunConfig.from_dict(settings)
+    if config.steps is None:
+        if resume:
+            raise TrimtabError("This run has no stored budget of steps. Give one with --steps.")
+        config = config.replace(steps=DEFAULT_STEPS)
+    again = f" --env {config.env}" if ":" in str(config.env) else ""
+    with Trainer.from_config(config, run_dir=run_dir, resume=resume) as trainer:
+        if trainer.steps >= (config.steps or 0):
+            say(f"The run has already taken {trainer.steps:,} steps. Give a larger --steps to go on.")
+        try:
+            trainer.fit()
+        except (KeyboardInterrupt, SystemExit):
+            say(f"Stopped. Continue with: trimtab resume {run_dir}{again}")
+            raise
+    say(f"Saved in {run_dir} after {trainer.steps:,} steps. Evaluate with: trimtab eval {run_dir}{again}")

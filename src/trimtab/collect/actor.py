@@ -1,0 +1,81 @@
+"""The acting step: from one row of a rollout's inputs to that row's actions."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from trimtab.compute.step import Compute, Tensors
+from trimtab.envs.rollout import Rollout
+from trimtab.policies.pipeline import example
+from trimtab.policies.policy import MEMORY, Policy
+
+Exploration = dict[str, float]
+"""Optionally "level" (epsilon, a temperature or a noise scale), and "random" (1: ignore the network)."""
+
+
+class Actor(Protocol):
+    def begin(self, rollout: Rollout, noise: np.ndarray) -> None:
+        """Called before each rollout, once the policy is up to date. `noise` is [T, N, noise size]."""
+
+    def explore(self, exploration: Exploration) -> None: ...
+
+    def act(self, t: int) -> None:
+        """Fill row t of `samples`, `outputs` and `actions`, and row t + 1 of the memory."""
+
+
+ActorFactory = Callable[[Policy, Compute, int, Exploration], Actor]
+
+
+def eager_reason(policy: Policy) -> str | None:
+    """Why compiling does not pay for this policy, if it does not."""
+    if policy.recurrent:
+        return "recurrent networks take minutes to compile"
+    return "convolutional networks gain little from compilation" if policy.convolutional else None
+
+
+class TorchActor:
+    """Acts with any policy, eagerly or compiled. `exploration` fixes which keys `explore` will get."""
+
+    def __init__(self, policy: Policy, compute: Compute, num_envs: int, exploration: Exploration) -> None:
+        self.policy, self.on_cpu = policy, compute.device.type == "cpu"
+        self.device = compute.device
+        # Fixed buffers, as a matrix product's last bit can depend on where its operands lie in memory.
+        self.tensors = {name: value.clone() for name, value in example(policy.input_spaces, num_envs).items()}
+        self.tensors["#noise"] = torch.zeros(num_envs, policy.distribution.noise_size)
+        self.tensors |= {f"#{name}": torch.tensor(float(value)) for name, value in exploration.items()}
+        self.arrays = {name: tensor.numpy() for name, tensor in self.tensors.items()}
+        self.step = compute.step("act", self._act, policy, training=False, eager_reason=eager_reason(policy))
+
+    def _act(self, inputs: Tensors) -> Tensors:
+        policy = self.policy
+        outputs, memory = policy.outputs(inputs)
+        samples = policy.distribution.sample(outputs, inputs["#noise"], inputs.get("#level"))
+        if "#random" in inputs:
+            uniform = policy.distribution.uniform(outputs, inputs["#noise"])
+            samples = torch.where(inputs["#random"] > 0, uniform, samples)
+        results = policy.to_actions(samples) | {"#samples": samples, "#outputs": outputs}
+        return results if memory is None else results | {MEMORY: memory}
+
+    def begin(self, rollout: Rollout, noise: np.ndarray) -> None:
+        self.sources = [(self.arrays[name], rollout.inputs[name]) for name in self.policy.input_spaces]
+        self.sources.append((self.arrays["#noise"], noise))
+        self.targets = rollout.actions | {"#samples": rollout.samples, "#outputs": rollout.outputs}
+        if self.policy.recurrent:
+            self.targets[MEMORY] = rollout.inputs[MEMORY][1:]
+
+    def explore(self, exploration: Exploration) -> None:
+        for name, value in exploration.items():
+            self.arrays[f"#{name}"][...] = value
+
+    def act(self, t: int) -> None:
+        for buffer, source in self.sources:
+            buffer[...] = source[t]
+        if self.on_cpu:
+            results = self.step(self.tensors)
+        else:
+            moved = {name: tensor.to(self.device) for name, tensor in self.tensors.items()}
+            results = {name: tensor.cpu() for name, tensor in self.step(moved).items()}
+        for name, target in self.targets.items():
+            target[t] = results[name].numpy()

@@ -1,0 +1,189 @@
+"""The collector: a policy acting in a batch of environments, one rollout at a time."""
+
+import dataclasses
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import torch
+
+from trimtab.collect.actor import Actor, Exploration
+from trimtab.envs.batch import EnvBatch
+from trimtab.envs.rollout import Rollout
+from trimtab.errors import TrimtabError
+from trimtab.functional.moments import running_returns
+from trimtab.metrics.metrics import Metrics
+from trimtab.policies.policy import MEMORY, Policy
+from trimtab.seeding import stream
+from trimtab.spaces.layout import Arrays
+
+Interleaved = tuple[int, Callable[[Rollout, int, int], Exploration]]
+"""Every so many rows, a function is given the rollout and the range of new rows; it says how to go on."""
+
+
+class Collector:
+    def __init__(self, envs: EnvBatch, policy: Policy, actor: Actor, metrics: Metrics) -> None:
+        self.envs, self.policy, self.actor, self.metrics = envs, policy, actor, metrics
+        self.history = bool(policy.transforms.history)
+        self.current = self._allocate_inputs(envs.size)
+        self.past = {k: v for k, v in policy.initial_state(envs.size).items() if k != MEMORY}
+        self.returns, self.lengths = np.zeros(envs.size), np.zeros(envs.size)
+        self.started = False
+        self._rollouts: tuple[Rollout, Rollout] | None = None
+
+    def _allocate_inputs(self, *batch_shape: int) -> Arrays:
+        return self.envs.reader.allocate(*batch_shape) | {
+            name: np.zeros((*batch_shape, *(space.shape or ())), space.dtype)
+            for name, space in self.policy.input_spaces.items()
+        }
+
+    def _allocate(self, steps: int) -> tuple[Rollout, Rollout]:
+        """The rollout, and the environments' view of it, which differs only if transforms look back."""
+        size, distribution = (steps, self.envs.size), self.policy.distribution
+        rollout = Rollout(
+            inputs=self._allocate_inputs(steps + 1, self.envs.size),
+            finals=self._allocate_inputs(*size),
+            actions=self.policy.actions.allocate(*size),
+            samples=np.zeros((*size, distribution.sample_size), np.float32),
+            outputs=np.zeros((*size, distribution.output_size), np.float32),
+            rewards=np.zeros(size),
+            terminated=np.zeros(size, np.bool_),
+            truncated=np.zeros(size, np.bool_),
+            valid=np.ones(size, np.bool_),
+        )
+        if not self.history:
+            return rollout, rollout
+        raw = self.envs.reader.allocate
+        return rollout, dataclasses.replace(rollout, inputs=raw(steps + 1, self.envs.size), finals=raw(*size))
+
+    def collect(
+        self, steps: int, number: int, exploration: Exploration, interleaved: Interleaved | None = None
+    ) -> Rollout:
+        """The run's rollout with this number, of `steps` steps in each environment."""
+        envs, actor = self.envs, self.actor
+        if not self.started:
+            envs.start()
+            self._open_episodes(list(range(envs.size)))
+        if self._rollouts is None or len(self._rollouts[0].rewards) != steps:
+            self._rollouts = self._allocate(steps)
+        rollout, raw = self._rollouts
+        for arrays, current in ((raw.inputs, envs.current), (rollout.inputs, self.current)):
+            for name, array in current.items():
+                arrays[name][0] = array
+        rollout.terminated[:] = rollout.truncated[:] = False
+        streams = (stream(envs.seed, "noise", index, number) for index in envs.indices)
+        actor.begin(
+            rollout, np.stack([self.policy.distribution.draw_noise(rng, steps) for rng in streams], 1)
+        )
+        actor.explore(exploration)
+
+        stride, recurrent, env_seconds = interleaved[0] if interleaved else steps, self.policy.recurrent, 0.0
+        for start in range(0, steps, stride):
+            stop = min(start + stride, steps)
+            for t in range(start, stop):
+                actor.act(t)
+                began = perf_counter()
+                any_ended = envs.step(raw, t)
+                env_seconds += perf_counter() - began
+                if self.history:
+                    self._look_back(rollout, raw, t)
+                if any_ended and recurrent:
+                    ended = rollout.terminated[t] | rollout.truncated[t]
+                    rollout.finals[MEMORY][t] = rollout.inputs[MEMORY][t + 1]
+                    rollout.inputs[MEMORY][t + 1, ended] = 0
+            if interleaved:
+                actor.explore(interleaved[1](rollout, start, stop))
+
+        if not np.isfinite(rollout.samples).all():
+            raise TrimtabError(
+                "The policy chose a NaN or infinite action. Check your network and transforms."
+            )
+        envs.finish(raw)
+        for name, array in self.current.items():
+            array[...] = rollout.inputs[name][-1]
+        self._log(rollout, env_seconds)
+        return rollout
+
+    def _remember(self, raw: Arrays, past: Arrays, rewards: np.ndarray) -> tuple[Arrays, Arrays]:
+        """The transforms that look back, on arrays. Other fields pass through."""
+        numeric = {name: torch.from_numpy(array) for name, array in raw.items() if array.dtype != object}
+        tensors = {name: torch.from_numpy(array) for name, array in past.items()}
+        fields, present = self.policy.transforms.remember(numeric, tensors, torch.from_numpy(rewards).float())
+        return (
+            raw | {name: tensor.numpy() for name, tensor in fields.items()},
+            past | {name: tensor.numpy().copy() for name, tensor in present.items()},
+        )
+
+    def _first_inputs(self, raw: Arrays, which: Any) -> Arrays:
+        """The inputs of environments that begin an episode, whose past starts anew."""
+        raw = {name: array[which] for name, array in raw.items()}
+        if not self.history:
+            return raw
+        blank = {name: np.zeros_like(array[which]) for name, array in self.past.items()}
+        inputs, past = self._remember(raw, blank, np.zeros(len(which)))
+        for name, array in past.items():
+            self.past[name][which] = array
+        return inputs
+
+    def _open_episodes(self, which: list[int]) -> None:
+        self.started = True
+        self.returns[which] = self.lengths[which] = 0
+        first = self._first_inputs(self.envs.current, which)
+        for name, array in self.current.items():
+            array[which] = first.get(name, 0)
+
+    def _look_back(self, rollout: Rollout, raw: Rollout, t: int) -> None:
+        ended = np.flatnonzero(rollout.terminated[t] | rollout.truncated[t])
+        following = {name: array[t + 1] for name, array in raw.inputs.items()}
+        successors = {name: array.copy() for name, array in following.items()}
+        for name, array in successors.items():
+            array[ended] = raw.finals[name][t, ended]
+        samples = torch.from_numpy(rollout.samples[t]).to(self.policy.device)
+        self.past["#action"] = self.policy.distribution.encode(samples).cpu().numpy().copy()
+        inputs, self.past = self._remember(successors, self.past, rollout.rewards[t])
+        for name, array in inputs.items():
+            rollout.inputs[name][t + 1] = array
+            rollout.finals[name][t, ended] = array[ended]
+        if len(ended):
+            for name, array in self._first_inputs(following, ended).items():
+                rollout.inputs[name][t + 1, ended] = array
+
+    def _log(self, rollout: Rollout, env_seconds: float) -> None:
+        ended = rollout.ended
+        returns = running_returns(rollout.rewards, ended, self.returns, 1.0)
+        lengths = running_returns(rollout.valid.astype(np.float64), ended, self.lengths, 1.0)
+        if (finished := ended & rollout.valid).any():
+            self.metrics.log_many("episode/return", returns[finished])
+            self.metrics.log_many("episode/length", lengths[finished])
+        # Means need not wait for the episode's end, which may never come.
+        for log in self.envs.finished_logs + [log.take(only_means=True) for log in self.envs.logs]:
+            for key, value in log.items():
+                if isinstance(value, float):
+                    self.metrics.log(f"env/{key}", value)
+        self.envs.finished_logs.clear()
+        self.metrics.log("time/env", env_seconds, reduce="max")
+
+    def state_dict(self) -> dict[str, Any] | None:
+        if not self.started:
+            return None
+        return {
+            "envs": self.envs.state_dict(),
+            "current": {name: array.copy() for name, array in self.current.items()},
+            "past": {name: array.copy() for name, array in self.past.items()},
+            "returns": self.returns.copy(),
+            "lengths": self.lengths.copy(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> dict[int, str]:
+        """Returns the run's environments that had to start a fresh episode, each with the reason."""
+        if state is None:
+            return {}
+        self.started = True
+        self.current, self.past = (
+            {k: v.copy() for k, v in state[part].items()} for part in ("current", "past")
+        )
+        self.returns, self.lengths = state["returns"].copy(), state["lengths"].copy()
+        if fresh := self.envs.load_state_dict(state["envs"]):
+            self._open_episodes(list(fresh))
+        return {self.envs.indices[i]: reason for i, reason in fresh.items()}

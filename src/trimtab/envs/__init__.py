@@ -1,0 +1,3 @@
+"""Tasks, and batches of environments."""
+
+__all__: list[str] = []

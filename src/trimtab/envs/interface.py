@@ -1,0 +1,132 @@
+"""What an environment looks like from outside, and checked copying of what it returns."""
+
+import copy
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import VectorEnv
+
+from trimtab.envs import masks
+from trimtab.envs.masks import MASK, MaskSource
+from trimtab.errors import TrimtabError
+from trimtab.seeding import derive_seed
+from trimtab.spaces.batches import first_fault
+from trimtab.spaces.layout import Arrays, Layout
+from trimtab.storage import check_storable
+
+
+def episode_seed(seed: int, *name: str | int) -> int:
+    """31 bits, because many simulators take no more."""
+    return derive_seed(seed, *name) >> 32
+
+
+def reset(env: gym.Env, seed: int, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
+    result = env.reset(seed=seed, options=options) if options else env.reset(seed=seed)
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+        raise TrimtabError("The environment's reset must return (observation, info), with info a dict.")
+    return result
+
+
+def unpack_step(result: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    """A step's result, with its scalars checked."""
+    if not (isinstance(result, tuple | list) and len(result) == 5 and isinstance(result[4], dict)):
+        raise TrimtabError("step must return (observation, reward, terminated, truncated, info dict).")
+    observation, reward, terminated, truncated, info = result
+    for name, value in (("reward", reward), ("terminated", terminated), ("truncated", truncated)):
+        if isinstance(value, float | int | np.number | np.bool_):
+            pass
+        elif np.ndim(value):
+            raise TrimtabError(f"{name} has shape {np.shape(value)}, and should be a single value.")
+        elif not hasattr(value, "__float__"):
+            raise TrimtabError(f"{name} should be a number, but is {value!r}.")
+        if not math.isfinite(value):
+            raise TrimtabError(f"{name} is {value}.")
+    return observation, float(reward), bool(terminated), bool(truncated), info
+
+
+def call_action_masks(env: gym.Env | VectorEnv) -> Any:
+    """What `action_masks()` returns, or None if the environment has no such method."""
+    if isinstance(env, gym.Env):
+        return env.get_wrapper_attr("action_masks")() if env.has_wrapper_attr("action_masks") else None
+    inner: Any = env.unwrapped
+    if hasattr(inner, "action_masks"):
+        return inner.action_masks()
+    if hasattr(inner, "call") and all(inner.call("has_wrapper_attr", "action_masks")):
+        return inner.call("action_masks")
+    return None
+
+
+@dataclass(frozen=True)
+class Interface:
+    observation_space: gym.Space
+    action_space: gym.Space
+    mask_source: MaskSource | None
+
+    @classmethod
+    def of(cls, env: gym.Env | VectorEnv, options: dict[str, Any] | None = None) -> "Interface":
+        """Resets the environment once, as only that shows whether `info` holds a mask."""
+        prefix = "single_" if isinstance(env, VectorEnv) else ""
+        for name in ("observation_space", "action_space"):
+            if not isinstance(getattr(env, prefix + name, None), gym.Space):
+                raise TrimtabError(f"The environment needs a Gymnasium space as its {prefix}{name}.")
+        observations = Layout(getattr(env, prefix + "observation_space"))
+        actions = Layout(getattr(env, prefix + "action_space"), "action")
+        source: MaskSource | None = None
+        if not all(isinstance(leaf.space, gym.spaces.Box) for leaf in actions.leaves.values()):
+            if masks.mask_leaves(observations):
+                source = "observation"
+            elif "action_mask" in reset(env, 0, options)[1]:  # type: ignore[arg-type]
+                source = "info"
+            elif call_action_masks(env) is not None:
+                source = "method"
+        return cls(observations.space, actions.space, source)
+
+
+class Reader:
+    """Copies observations and masks into arrays, refusing what a network must not see."""
+
+    def __init__(self, interface: Interface, choice_sizes: list[int]) -> None:
+        self.observations = Layout(interface.observation_space)
+        self.actions = Layout(interface.action_space, "action")
+        self.mask_source = interface.mask_source
+        self.choice_sizes = choice_sizes if self.mask_source else []
+        self.objects = [name for name, leaf in self.observations.leaves.items() if not leaf.numeric]
+        leaf = next(iter(self.observations.leaves.values()))
+        # The commonest observation, one float array and no mask, has a shorter way in.
+        simple = not self.observations.nested and leaf.dtype.kind == "f" and not self.mask_source
+        self.simple_shape = leaf.shape if simple else None
+
+    def allocate(self, *batch_shape: int) -> Arrays:
+        return masks.allocate(self.observations, self.choice_sizes, *batch_shape)
+
+    def write(self, arrays: Arrays, index: Any, observation: Any, mask: Any, final: bool = False) -> None:
+        """One observation. `mask` comes from `mask_of`. After an episode's end, no action need be legal."""
+        fields = self.observations.flatten(observation)
+        for name in self.objects:
+            check_storable(fields[name], name)
+            fields[name] = copy.deepcopy(fields[name])
+        for name, value in fields.items():
+            arrays[name][index] = value
+        if self.mask_source == "observation":
+            mask = masks.mask_from_observation(self.observations, fields, 0)
+        if self.mask_source:
+            if mask is None and not final:
+                raise TrimtabError("The action mask is missing, though the first reset gave one.")
+            row = None if mask is None else masks.as_mask(mask, sum(self.choice_sizes))
+            if row is None or (final and masks.stuck(row, self.choice_sizes)):
+                arrays[MASK][index] = True
+            else:
+                masks.check_masks(row, self.choice_sizes)
+                arrays[MASK][index] = row
+
+    def mask_of(self, env: gym.Env, info: dict[str, Any]) -> Any:
+        return call_action_masks(env) if self.mask_source == "method" else info.get("action_mask")
+
+    def fault(self, arrays: Arrays, index: Any) -> tuple[tuple[int, ...], str] | None:
+        """Where and what the first bad value in these rows is."""
+        if self.simple_shape is not None and math.isfinite(arrays["observation"][index].sum()):
+            return None
+        return first_fault(self.observations, {name: array[index] for name, array in arrays.items()})

@@ -1,0 +1,53 @@
+"""What an environment logs, as info["log"] = {key: value} or {key: (value, reduction)}."""
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from trimtab.errors import TrimtabError
+
+_COMBINE: dict[str, Callable[[Any, Any], Any]] = {
+    "mean": operator.add,
+    "sum": operator.add,
+    "min": min,
+    "max": max,
+    "last": lambda old, new: new,
+}
+
+
+class EpisodeLog:
+    """Logged values, reduced over one episode. Text keeps its last value."""
+
+    def __init__(self, entries: dict[str, list[Any]] | None = None) -> None:
+        self.entries = entries or {}  # key: [reduction, value, count]
+
+    def add(self, log: Any) -> None:
+        if not isinstance(log, Mapping):
+            return  # The environment uses this key for something else.
+        for key, entry in log.items():
+            value, reduction = entry if isinstance(entry, tuple) and len(entry) == 2 else (entry, "mean")
+            if isinstance(value, str):
+                reduction = "last"
+            elif isinstance(reduction, str) and reduction in _COMBINE and _is_number(value):
+                value = float(value)
+            else:
+                raise TrimtabError(
+                    f"info['log'][{key!r}] is {entry!r}. Log a number, text, or (number, reduction) with one "
+                    f"of {', '.join(_COMBINE)}."
+                )
+            if old := self.entries.get(str(key)):
+                old[1:] = _COMBINE[reduction](old[1], value), old[2] + 1
+            else:
+                self.entries[str(key)] = [reduction, value, 1]
+
+    def take(self, only_means: bool = False) -> dict[str, Any]:
+        """Remove and return the reduced values."""
+        keys = [key for key, entry in self.entries.items() if entry[0] == "mean" or not only_means]
+        taken = {key: self.entries.pop(key) for key in keys}
+        return {key: value / n if how == "mean" else value for key, (how, value, n) in taken.items()}
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, float | int) or (hasattr(value, "__float__") and np.ndim(value) == 0)

@@ -1,0 +1,82 @@
+"""From a name to an environment."""
+
+import importlib
+from functools import reduce
+from typing import Any
+
+import gymnasium as gym
+
+from trimtab.envs.builtin import register
+from trimtab.errors import TrimtabError, did_you_mean, import_extra, missing_extra
+
+_EXTRAS = {"mujoco": "mujoco", "box2d": "box2d", "pygame": "video", "opencv": "atari"}
+
+
+def make_env(name: str, /, **arguments: Any) -> Any:
+    """The environment that trimtab makes for a Gymnasium id or a "module:function".
+
+    Atari games ("ALE/...") get the standard preprocessing, unless `preprocess=False`.
+    """
+    register()
+    try:
+        if (function := imported(name)) is not None:
+            if not callable(function):
+                raise TrimtabError(f"'{name}' should be a function or class that makes an environment.")
+            return function(**arguments)
+        if name.startswith("ALE/"):
+            return _atari(name, **arguments)
+        # trimtab checks every step itself; Gymnasium's checker would look at the first one only.
+        return gym.make(name, **{"disable_env_checker": True} | arguments)
+    except gym.error.DependencyNotInstalled as error:
+        extra = next((extra for word, extra in _EXTRAS.items() if word in str(error).lower()), None)
+        raise (missing_extra(name, extra) if extra else TrimtabError(f"{name}: {error}")) from error
+    except gym.error.Error as error:
+        hint = did_you_mean(name, gym.registry) or f" {error}"
+        raise TrimtabError(f"Gymnasium has no environment '{name}'.{hint}") from None
+    except TypeError as error:
+        if "argument" not in str(error):
+            raise
+        reason = str(error).split(" was raised from")[0]
+        raise TrimtabError(f"'{name}' does not take the arguments {arguments}: {reason}.") from error
+    except ImportError as error:
+        raise TrimtabError(f"'{name}' cannot be made: {error}") from error
+
+
+def make_batched(name: str, num_envs: int, arguments: dict[str, Any]) -> gym.vector.VectorEnv:
+    try:
+        return gym.make_vec(name, num_envs, **arguments)
+    except TypeError as error:
+        raise TrimtabError(f"'{name}' does not take the arguments {arguments}: {error}.") from error
+
+
+def imported(name: str) -> Any:
+    """What a "module:name" refers to; None for a Gymnasium id."""
+    module_name, _, attribute = name.partition(":")
+    if not all(part.isidentifier() for part in attribute.split(".")):
+        return None
+    if module_name.endswith(".py") or not all(part.isidentifier() for part in module_name.split(".")):
+        raise TrimtabError(f"'{name}' should be module:function, like my_env:make, with no path or '.py'.")
+    try:
+        module = importlib.import_module(module_name)
+    except ImportError as error:
+        raise TrimtabError(f"'{name}' cannot be imported: {error}.") from error
+    try:
+        return reduce(getattr, attribute.split("."), module)
+    except AttributeError:
+        hint = did_you_mean(attribute, dir(module))
+        raise TrimtabError(f"The module '{module_name}' has no '{attribute}'.{hint}") from None
+
+
+def is_preprocessed_atari(name: str | None, arguments: dict[str, Any]) -> bool:
+    return (name or "").startswith("ALE/") and arguments.get("preprocess", arguments.get("obs_type") != "ram")
+
+
+def _atari(name: str, **arguments: Any) -> gym.Env:
+    ale = import_extra("ale_py", "atari")
+    ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
+    preprocess = is_preprocessed_atari(name, arguments)
+    arguments.pop("preprocess", None)
+    if not preprocess:
+        return gym.make(name, **arguments)
+    frame_skip = arguments.pop("frameskip", 4)
+    return gym.wrappers.AtariPreprocessing(gym.make(name, frameskip=1, **arguments), frame_skip=frame_skip)

@@ -1,0 +1,66 @@
+"""Action masks: where they come from, and their one form, a flat row of booleans.
+
+A row has an entry for each choice of each discrete action leaf, in the order of the leaves' names.
+"""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+
+from trimtab.errors import TrimtabError
+from trimtab.spaces.layout import Arrays, Layout
+
+MASK = "#mask"
+MaskSource = Literal["observation", "info", "method"]
+
+
+def mask_leaves(layout: Layout) -> list[str]:
+    return [name for name, leaf in layout.leaves.items() if "action_mask" in leaf.path and leaf.numeric]
+
+
+def mask_from_observation(layout: Layout, fields: Mapping[str, np.ndarray], batch_axes: int) -> np.ndarray:
+    parts = [fields[name] for name in mask_leaves(layout)]
+    return np.concatenate([part.reshape((*part.shape[:batch_axes], -1)) for part in parts], -1) != 0
+
+
+def as_mask(value: Any, size: int, batch_shape: tuple[int, ...] = ()) -> np.ndarray:
+    """A flat mask from an array, or from a dict or tuple of arrays with one for each part of the action."""
+
+    def flat(part: Any) -> np.ndarray:
+        if isinstance(part, Mapping):
+            part = tuple(part[key] for key in sorted(part, key=str))
+        if isinstance(part, tuple if batch_shape else tuple | list) and any(map(_is_container, part)):
+            return np.concatenate([flat(item) for item in part if item is not None], -1)
+        return np.asarray(part, np.float32).reshape((*batch_shape, -1))
+
+    try:
+        mask = flat(value)
+    except (ValueError, TypeError):
+        mask = np.array([np.nan])
+    if not ((mask == 0) | (mask == 1)).all():
+        raise TrimtabError(f"The action mask should hold only 0 and 1, but is {repr(value)[:80]}.")
+    if mask.shape[-1] != size:
+        raise TrimtabError(f"The action mask has {mask.shape[-1]} entries, but there are {size} choices.")
+    return mask != 0
+
+
+def _is_container(value: Any) -> bool:
+    return isinstance(value, Mapping | tuple | list | np.ndarray)
+
+
+def stuck(masks: np.ndarray, choice_sizes: list[int]) -> np.ndarray:
+    """The rows in which some choice has no legal option."""
+    starts = np.cumsum([0, *choice_sizes[:-1]])
+    return ~np.logical_or.reduceat(masks, starts, axis=-1).all(-1)
+
+
+def check_masks(masks: np.ndarray, choice_sizes: list[int]) -> None:
+    if stuck(masks, choice_sizes).any():
+        raise TrimtabError("The action mask leaves no legal action.")
+
+
+def allocate(layout: Layout, choice_sizes: list[int], *batch_shape: int) -> Arrays:
+    """Room for observations and, if there are choices to mask, their masks."""
+    mask = {MASK: np.ones((*batch_shape, sum(choice_sizes)), np.bool_)} if choice_sizes else {}
+    return layout.allocate(*batch_shape) | mask

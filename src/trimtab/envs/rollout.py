@@ -1,0 +1,56 @@
+"""A rollout: preallocated, time-major arrays for T steps of N environments."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from trimtab.spaces.layout import Arrays
+
+
+@dataclass
+class Rollout:
+    """The arrays are reused, so copy what you want to keep."""
+
+    inputs: Arrays
+    """[T + 1, N, ...] by field. After an episode's last step comes the next episode's first observation."""
+    finals: Arrays
+    """[T, N, ...] by field: an episode's real last observation, meaningful only where `ended`."""
+    actions: Arrays
+    """[T, N, ...] by field, as the environment got them."""
+    samples: np.ndarray
+    """[T, N, sample size]: the actions as the policy's distribution drew them."""
+    outputs: np.ndarray
+    """[T, N, output size]: the distribution's masked outputs when it acted."""
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    valid: np.ndarray
+    """False at the reset steps of a next-step-autoreset VectorEnv, which count as terminated."""
+
+    @property
+    def ended(self) -> np.ndarray:
+        return self.terminated | self.truncated
+
+    def successors(self) -> Arrays:
+        """[T, N, ...] by field: the observation that each step really led to."""
+        ended = self.ended
+        successors = {name: array[1:].copy() for name, array in self.inputs.items()}
+        for name, array in successors.items():
+            array[ended] = self.finals[name][ended]
+        return successors
+
+    @staticmethod
+    def side_by_side(parts: Sequence["Rollout"]) -> "Rollout":
+        """Several workers' rollouts as one."""
+        if len(parts) == 1:
+            return parts[0]
+        joined = {}
+        for field in dataclasses.fields(Rollout):
+            values = [getattr(part, field.name) for part in parts]
+            if isinstance(values[0], dict):
+                joined[field.name] = {k: np.concatenate([value[k] for value in values], 1) for k in values[0]}
+            else:
+                joined[field.name] = np.concatenate(values, 1)
+        return Rollout(**joined)  # type: ignore[arg-type]

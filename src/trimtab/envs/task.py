@@ -1,0 +1,137 @@
+"""A task: how to make the environment, and the scenarios it runs on."""
+
+import copy
+import functools
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.vector import VectorEnv
+
+from trimtab.envs import making
+from trimtab.envs.scenarios import Head
+from trimtab.envs.simulator import SimulatorEnv
+from trimtab.errors import TrimtabError, did_you_mean
+
+SPLITS = ("train", "val", "test")
+
+
+class Task:
+    """An environment, with optional finite lists of scenarios.
+
+    `make_env` is a Gymnasium id, a "module:function", or a function that returns a new `Env` or
+    `VectorEnv`. A scenario is any object, and arrives as `reset(options={"scenario": scenario})`. A list
+    needs only `len` and indexing, so it can be lazy. Set `replayable=False` for hardware or a live
+    service: a resume then starts fresh episodes instead of repeating recorded actions.
+    """
+
+    def __init__(
+        self,
+        make_env: str | Callable[..., Any],
+        *,
+        train: Sequence[Any] | None = None,
+        val: Sequence[Any] | None = None,
+        test: Sequence[Any] | None = None,
+        replayable: bool = True,
+        env_args: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(make_env, str) and not callable(make_env):
+            raise TrimtabError(
+                f"The task must be a Gymnasium id, a Task, or a function that makes a new environment each "
+                f"time, like `lambda: MyEnv()`; this is a {type(make_env).__name__}."
+            )
+        self.make_env, self.replayable, self.env_args = make_env, replayable, dict(env_args or {})
+        given = zip(SPLITS, (train, val, test), strict=True)
+        self.splits = {name: scenarios for name, scenarios in given if scenarios is not None}
+        for name, scenarios in self.splits.items():
+            indexable = hasattr(scenarios, "__len__") and hasattr(scenarios, "__getitem__")
+            if not indexable or isinstance(scenarios, str | Mapping) or hasattr(scenarios, "columns"):
+                raise TrimtabError(f"'{name}' must be a list of scenarios, not a {type(scenarios).__name__}.")
+            if len(scenarios) == 0:
+                raise TrimtabError(f"The '{name}' split is empty. Give it scenarios, or leave it out.")
+        self._in_use: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    @classmethod
+    def from_simulator(
+        cls,
+        simulator: Any,
+        state_interpreter: Any,
+        action_interpreter: Any,
+        reward: Any,
+        *,
+        train: Sequence[Any] | None = None,
+        val: Sequence[Any] | None = None,
+        test: Sequence[Any] | None = None,
+        replayable: bool = True,
+    ) -> "Task":
+        """A task whose environment makes one simulator for each scenario."""
+        make_env = functools.partial(SimulatorEnv, simulator, state_interpreter, action_interpreter, reward)
+        return cls(make_env, train=train, val=val, test=test, replayable=replayable)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_in_use": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _in_use=weakref.WeakValueDictionary())
+
+    @property
+    def name(self) -> str | None:
+        return self.make_env if isinstance(self.make_env, str) else None
+
+    @property
+    def atari(self) -> bool:
+        return making.is_preprocessed_atari(self.name, self.env_args)
+
+    def scenarios(self, split: str | None) -> Sequence[Any] | None:
+        if split is None and not self.splits:
+            return None
+        if split not in self.splits:
+            if split is None:
+                raise TrimtabError(f"This task has scenarios: say which split, one of {list(self.splits)}.")
+            hint = did_you_mean(split, self.splits) or f" It has: {', '.join(self.splits) or 'no scenarios'}."
+            raise TrimtabError(f"This task has no '{split}' split.{hint}")
+        return self.splits[split]
+
+    def first(self, count: int) -> "Task":
+        """The same task on the first scenarios of each split."""
+        task = copy.copy(self)
+        task.splits = {name: Head(scenarios, count) for name, scenarios in self.splits.items()}
+        return task
+
+    def make(self, batch: int | None = None) -> Any:
+        """A new environment. Given `batch`, a built-in id makes its batched form."""
+        if not isinstance(self.make_env, str):
+            env = self.make_env(**self.env_args)
+        else:
+            env = making.make_env(self.make_env, **self.env_args)
+            if batch and self.make_env.startswith("trimtab/"):
+                env = making.make_batched(self.make_env, batch, self.env_args)
+        if not isinstance(env, gym.Env | VectorEnv):
+            raise TrimtabError(
+                f"The task should make a Gymnasium Env or VectorEnv, not {type(env).__name__}."
+            )
+        if isinstance(env, VectorEnv) and self.splits:
+            raise TrimtabError("A task with scenarios needs a plain Env: a VectorEnv resets by itself.")
+        if id(env.unwrapped) in self._in_use:
+            raise TrimtabError(
+                "The task's function returned an environment that is already in use. It must make a new "
+                "one at each call: `lambda: MyEnv()`, not `lambda: env`."
+            )
+        self._in_use[id(env.unwrapped)] = env.unwrapped
+        return env
+
+    def release(self, env: Any) -> None:
+        self._in_use.pop(id(env.unwrapped), None)
+        env.close()
+
+
+def as_task(task: Any, env_args: Mapping[str, Any] | None = None) -> Task:
+    """A Task from whatever users may give for one. A "module:name" may also name a Task."""
+    if isinstance(task, Task):
+        if env_args:
+            raise TrimtabError("With a Task, give env_args to the Task itself.")
+        return task
+    if isinstance(task, str) and isinstance(named := making.imported(task), Task):
+        return as_task(named, env_args)
+    return Task(task, env_args=env_args)

@@ -1,0 +1,83 @@
+"""Transforms that look back within an episode. They run as data arrives, before it is stored."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from trimtab.errors import TrimtabError
+from trimtab.policies.transforms import Fields, Spaces, Transform, names, select
+from trimtab.spaces.batches import bounds
+
+
+class History(Transform):
+    """A transform with a memory. The fields named in `remembered` come back in `past` at the next step."""
+
+    remembered: Iterable[str] = ()
+    action_size = 0
+
+    def remember(self, fields: Fields, past: Fields) -> Fields:
+        """`past` also holds "#started", "#action" and "#reward". At an episode's start all of it is zero."""
+        raise NotImplementedError
+
+
+class FrameStack(History):
+    """The last `frames` values of each field, oldest first. An episode starts with its first repeated."""
+
+    def __init__(self, frames: int, fields: str | Iterable[str] | None = None) -> None:
+        super().__init__()
+        if not isinstance(frames, int) or frames < 1:
+            raise TrimtabError(f"FrameStack needs a whole number of frames, at least 1, not {frames!r}.")
+        self.frames, self.wanted = frames, names(fields)
+
+    def arguments(self) -> dict[str, Any]:
+        return {"frames": self.frames, "fields": self.wanted}
+
+    def output_space(self, fields: Spaces) -> Spaces:
+        self.remembered = select(self, self.wanted, fields, list(fields))
+        return fields | {name: self._stacked(fields[name]) for name in self.remembered}
+
+    def _stacked(self, space: spaces.Space) -> spaces.Space:
+        low, high = (np.stack([bound] * self.frames) for bound in bounds(space))
+        if isinstance(space, spaces.Box):
+            return spaces.Box(low, high, dtype=low.dtype.type)
+        if isinstance(space, spaces.MultiBinary):
+            return spaces.MultiBinary(low.shape)
+        return spaces.MultiDiscrete(high - low + 1, np.dtype(space.dtype).type, start=low)
+
+    def remember(self, fields: Fields, past: Fields) -> Fields:
+        def stack(newest: Tensor, older: Tensor) -> Tensor:
+            started = past["#started"].reshape(-1, *[1] * newest.ndim)
+            newest = newest.unsqueeze(1)
+            return torch.cat([torch.where(started, older[:, 1:], newest), newest], 1)
+
+        return fields | {name: stack(fields[name], past[name]) for name in self.remembered}
+
+
+class PreviousAction(History):
+    """Adds the field "previous_action", with choices one-hot; zeros at an episode's start."""
+
+    def output_space(self, fields: Spaces) -> Spaces:
+        return _added(fields, "previous_action", self.action_size)
+
+    def remember(self, fields: Fields, past: Fields) -> Fields:
+        return fields | {"previous_action": past["#action"]}
+
+
+class PreviousReward(History):
+    """Adds the field "previous_reward"; zero at an episode's start. `Policy.act` then needs `reward`."""
+
+    def output_space(self, fields: Spaces) -> Spaces:
+        return _added(fields, "previous_reward", 1)
+
+    def remember(self, fields: Fields, past: Fields) -> Fields:
+        return fields | {"previous_reward": past["#reward"].unsqueeze(-1)}
+
+
+def _added(fields: Spaces, name: str, size: int) -> Spaces:
+    if name in fields:
+        raise TrimtabError(f"The observation already has a field '{name}', so it cannot be added.")
+    return fields | {name: spaces.Box(-np.inf, np.inf, (size,))}

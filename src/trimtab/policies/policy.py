@@ -1,0 +1,299 @@
+"""The policy: everything between a raw observation and the environment's action."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from trimtab.envs.masks import MASK, MaskSource, as_mask, check_masks, mask_from_observation
+from trimtab.errors import TrimtabError
+from trimtab.policies.export import export_onnx
+from trimtab.policies.history import PreviousReward
+from trimtab.policies.joint import ActionDistribution
+from trimtab.policies.networks import Architecture, Network, NetworkFactory
+from trimtab.policies.pipeline import Pipeline, transform_from_data, transform_to_data
+from trimtab.policies.transforms import Fields, Flatten, Normalize, Transform, is_image
+from trimtab.spaces.batches import first_fault, space_from_data, space_to_data
+from trimtab.spaces.layout import Arrays, Layout
+from trimtab.storage import save_tree
+
+MEMORY = "#memory"
+
+
+class Policy(nn.Module):
+    """Get one from `Trainer.policy` or `load_policy`.
+
+    Inside, "inputs" are what rollouts and replay store: the observation's fields after the transforms
+    that have a memory, with "#mask" and "#memory" where the policy uses them.
+    """
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        architecture: Architecture,
+        transforms: Sequence[Transform],
+        mask_source: MaskSource | None = None,
+    ) -> None:
+        super().__init__()
+        self.observation_space, self.action_space = observation_space, action_space
+        self.observations, self.actions = Layout(observation_space), Layout(action_space, "action")
+        self.architecture, self.mask_source = architecture, mask_source
+        fields = {name: leaf.space for name, leaf in self.observations.leaves.items() if leaf.numeric}
+        if not fields:
+            raise TrimtabError(f"The observation {observation_space} holds no numbers for a network to read.")
+        if not self.actions.leaves:
+            raise TrimtabError(f"The action space {action_space} is empty.")
+        self.transforms = Pipeline(
+            transforms, {name: leaf.space for name, leaf in self.actions.leaves.items()}
+        )
+        self.distribution = ActionDistribution(
+            self.transforms.action_spaces, architecture.discrete, architecture.continuous
+        )
+        self.transforms.build(fields, self.distribution.encoded_size)
+        self.network = Network(self.transforms.output_spaces, self.distribution, architecture)
+
+        memory = {MEMORY: spaces.Box(-np.inf, np.inf, (self.network.state_size,))} if self.recurrent else {}
+        mask = {MASK: spaces.Box(0, 1, (self.distribution.mask_size,), np.bool_)} if mask_source else {}  # type: ignore[arg-type]
+        self.input_spaces = self.transforms.stored_spaces | mask | memory
+        self.state_spaces = self.transforms.past_spaces | memory
+        # How much a policy that explores by level (epsilon, say) does so when asked to act at random.
+        self.exploration: float | None = None
+        self.eval()
+        self.reset(seed=0)
+
+    @property
+    def recurrent(self) -> bool:
+        return self.architecture.memory is not None
+
+    @property
+    def convolutional(self) -> bool:
+        return any(map(is_image, self.transforms.output_spaces.values()))
+
+    @property
+    def device(self) -> torch.device:
+        return self.distribution.start.device
+
+    def masked(self, outputs: Tensor, inputs: Fields) -> Tensor:
+        return self.distribution.masked(outputs, inputs[MASK]) if MASK in inputs else outputs
+
+    def outputs(self, inputs: Fields) -> tuple[Tensor, Tensor | None]:
+        """The distribution's masked outputs, and the next memory."""
+        outputs, memory = self.network(self.transforms(inputs), inputs.get(MEMORY))
+        return self.masked(outputs, inputs), memory
+
+    def to_actions(self, samples: Tensor) -> Fields:
+        """The environment's own actions, by leaf, as float64."""
+        return self.transforms.action(self.distribution.to_fields(samples))
+
+    def from_actions(self, actions: Fields) -> Tensor:
+        return self.distribution.from_fields(self.transforms.inverse_action(actions))
+
+    def forward(
+        self, fields: Fields, state: Fields, reward: Tensor | None = None, noise: Tensor | None = None
+    ) -> tuple[Fields, Fields]:
+        """From raw numeric fields (and "#mask") to actions and the next state. No noise: the best action."""
+        inputs, next_state = dict(fields), {}
+        if self.transforms.history:
+            reward = torch.zeros_like(state["#started"]).float() if reward is None else reward
+            inputs, next_state = self.transforms.remember(inputs, state, reward)
+        if self.recurrent:
+            inputs[MEMORY] = state[MEMORY]
+        outputs, memory = self.outputs(inputs)
+        if noise is None:
+            samples = self.distribution.mode(outputs)
+        else:
+            level = None if self.exploration is None else outputs.new_tensor(self.exploration)
+            samples = self.distribution.sample(outputs, noise, level)
+        if memory is not None:
+            next_state[MEMORY] = memory
+        if self.transforms.history:
+            next_state["#action"] = self.distribution.encode(samples)
+        return self.to_actions(samples), next_state
+
+    def initial_state(self, batch_size: int) -> Arrays:
+        """The state at an episode's start: all zeros, and empty for a policy with no memory."""
+        return {
+            name: np.zeros((batch_size, *(space.shape or ())), space.dtype)
+            for name, space in self.state_spaces.items()
+        }
+
+    def reset(self, seed: int | None = None) -> None:
+        """Forget the episode so far. `seed` restarts the stream that random actions are drawn from."""
+        self._state = self.initial_state(1)
+        if seed is not None:
+            self._rng = np.random.default_rng(seed)
+
+    def act(
+        self, observation: Any, *, mask: Any = None, deterministic: bool = True, reward: float | None = None
+    ) -> Any:
+        """The action for one observation. `reward` is the last step's, for `PreviousReward`."""
+        fields = {name: value[None] for name, value in self._numeric(observation, ()).items()}
+        masks = None if mask is None else as_mask(mask, self.distribution.mask_size)[None]
+        rewards = None if reward is None else [reward]
+        actions, self._state = self._act(fields, self._state, masks, rewards, deterministic)
+        return self.actions.item(actions, 0)
+
+    def act_batch(
+        self,
+        observations: Any,
+        state: Arrays | None = None,
+        *,
+        mask: Any = None,
+        deterministic: bool = True,
+        reward: Any = None,
+    ) -> tuple[Any, Arrays]:
+        """Actions for a batch, and the state to pass next time. Zero a row of it to start an episode."""
+        size = self.observations.batch_size(observations)
+        masks = None if mask is None else as_mask(mask, self.distribution.mask_size, (size,))
+        initial = self.initial_state(size)
+        state = initial if state is None else state
+        if {k: np.shape(v) for k, v in state.items()} != {k: v.shape for k, v in initial.items()}:
+            raise TrimtabError(f"state does not fit this policy and a batch of {size}: see initial_state().")
+        actions, state = self._act(self._numeric(observations, (size,)), state, masks, reward, deterministic)
+        return self.actions.unflatten(actions), state
+
+    def _numeric(self, observation: Any, batch_shape: tuple[int, ...]) -> Arrays:
+        leaves = self.observations.leaves
+        fields = self.observations.flatten(observation, batch_shape, numeric_only=True)
+        fields = {name: np.array(value, leaves[name].dtype) for name, value in fields.items()}
+        if fault := first_fault(self.observations, fields):
+            raise TrimtabError(f"The {fault[1]}.")
+        return fields
+
+    def _act(
+        self, fields: Arrays, state: Arrays, mask: np.ndarray | None, reward: Any, deterministic: bool
+    ) -> tuple[Arrays, Arrays]:
+        if mask is None and self.mask_source == "observation":
+            mask = mask_from_observation(self.observations, fields, 1)
+        if mask is not None:
+            check_masks(mask, self.distribution.choice_sizes())
+            fields[MASK] = mask
+        elif self.mask_source:
+            source = "info['action_mask']" if self.mask_source == "info" else "env.action_masks()"
+            raise TrimtabError(f"This policy was trained with action masks: pass mask={source}.")
+        if reward is None and self.transforms.find(PreviousReward) and state["#started"].any():
+            raise TrimtabError("This policy sees the previous reward: pass reward=, or reset() it first.")
+        size = len(next(iter(fields.values())))
+        noise = None if deterministic else self.distribution.draw_noise(self._rng, size)
+        return self.act_on_arrays(fields, state, reward, noise)
+
+    def act_on_arrays(
+        self, fields: Arrays, state: Arrays, reward: Any, noise: np.ndarray | None
+    ) -> tuple[Arrays, Arrays]:
+        """`forward` on checked arrays, with actions in their spaces' dtypes."""
+        if self.training:
+            self.eval()
+
+        def tensor(array: Any) -> Any:
+            return None if array is None else torch.tensor(array, device=self.device)
+
+        with torch.no_grad():
+            actions, next_state = self(
+                {name: tensor(array) for name, array in fields.items()},
+                {name: tensor(array) for name, array in state.items()},
+                None if reward is None else tensor(np.asarray(reward, np.float32)),
+                tensor(noise),
+            )
+        return (
+            {
+                name: actions[name].cpu().numpy().astype(leaf.dtype)
+                for name, leaf in self.actions.leaves.items()
+            },
+            {name: value.cpu().numpy() for name, value in next_state.items()},
+        )
+
+    def describe(self) -> list[str]:
+        """How each field is encoded, a line each."""
+        normalized = {name for step in self.transforms.find(Normalize) for name in step.statistics}  # type: ignore[union-attr]
+        one_hot = {name for step in self.transforms.find(Flatten) for name in step.one_hot}  # type: ignore[union-attr]
+        carried = {name: leaf.space for name, leaf in self.observations.leaves.items() if not leaf.numeric}
+        lines = []
+        for name, space in (self.transforms.stored_spaces | carried).items():
+            if name in carried:
+                how = "carried along, not a network input"
+            elif is_image(space):
+                how = "scaled image" + ("" if self.architecture.network else ", convolutional encoder")
+            else:
+                how = "one-hot" if name in one_hot else "normalised" if name in normalized else "as it is"
+            lines.append(f"{name}: {type(space).__name__}{list(space.shape) if space.shape else ''} -> {how}")
+        for name, part in zip(self.distribution.shapes, self.distribution.parts, strict=True):
+            kind = type(part).__name__.replace("Joint", "multi-categorical")
+            masked = f", masked from {self.mask_source}" if self.mask_source and part.mask_size else ""
+            lines.append(f"{name} <- {kind}{masked}")
+        return lines
+
+    def to_data(self) -> dict[str, Any]:
+        """The whole policy as arrays and JSON values; Python parts are named, not stored."""
+        architecture = {f.name: getattr(self.architecture, f.name) for f in dataclasses.fields(Architecture)}
+        return {
+            "observation_space": space_to_data(self.observation_space),
+            "action_space": space_to_data(self.action_space),
+            "architecture": architecture | {"network": self.architecture.network is not None},
+            "transforms": [transform_to_data(transform) for transform in self.transforms],
+            "mask_source": self.mask_source,
+            "exploration": self.exploration,
+            "weights": dict(self.state_dict()),
+        }
+
+    @classmethod
+    def from_data(
+        cls, data: dict[str, Any], network: NetworkFactory | None = None, transforms: Sequence[Transform] = ()
+    ) -> "Policy":
+        if data["architecture"]["network"] != (network is not None):
+            raise TrimtabError(
+                "This policy uses your own network: pass the same function again, as network=..., in Python."
+                if network is None
+                else "This policy uses the default network: leave network= out."
+            )
+        unused = list(transforms)
+
+        def rebuild(entry: dict[str, Any]) -> Transform:
+            if "python" not in entry:
+                return transform_from_data(entry)
+            for transform in unused:
+                if transform_to_data(transform) == entry:
+                    unused.remove(transform)
+                    return transform
+            arguments = ", ".join(f"{key}={value!r}" for key, value in entry.items() if key != "python")
+            raise TrimtabError(
+                f"This policy uses your own transform: pass it again, as "
+                f"transforms=[{entry['python']}({arguments or '...'})], in Python."
+            )
+
+        with torch.random.fork_rng(devices=[]):
+            policy = cls(
+                space_from_data(data["observation_space"]),
+                space_from_data(data["action_space"]),
+                Architecture(**data["architecture"] | {"network": network}),
+                [rebuild(entry) for entry in data["transforms"]],
+                data["mask_source"],
+            )
+        policy.exploration = data["exploration"]
+        load_weights(policy, data["weights"])
+        return policy
+
+    def save(self, path: str | Path) -> None:
+        """Write one file that `load_policy` opens."""
+        save_tree(Path(path), {"policy": self.to_data()})
+
+    def export_onnx(self, path: str | Path) -> None:
+        """Write one ONNX file from raw observations to deterministic actions, checked against this policy."""
+        export_onnx(self, Path(path))
+
+
+def load_weights(module: nn.Module, weights: dict[str, Any]) -> None:
+    """Copy stored arrays into a module, in place."""
+    tensors = {name: torch.tensor(v) if isinstance(v, np.ndarray) else v for name, v in weights.items()}
+    try:
+        module.load_state_dict(tensors)
+    except RuntimeError as error:
+        details = " ".join(str(error).split("\n")[1:3]).replace("\t", "")
+        raise TrimtabError(
+            f"The stored weights are for another network or other spaces. {details}"
+        ) from error

@@ -1,0 +1,123 @@
+"""Callbacks: your own code at fixed points of a run."""
+
+import math
+from typing import TYPE_CHECKING, Any, Literal
+
+from trimtab.errors import TrimtabError, notify
+from trimtab.policies.policy import load_weights
+
+if TYPE_CHECKING:
+    from trimtab.training.trainer import Trainer
+
+
+class Callback:
+    """Override the hooks you need. Set `trainer.should_stop = True` to end the run after this iteration.
+
+    An iteration trains, validates if that is due, ends, and is then written and checkpointed.
+    """
+
+    def on_fit_start(self, trainer: "Trainer") -> None: ...
+    def on_fit_end(self, trainer: "Trainer") -> None: ...
+    def on_iteration_start(self, trainer: "Trainer") -> None: ...
+    def on_iteration_end(self, trainer: "Trainer") -> None: ...
+    def on_train_start(self, trainer: "Trainer") -> None: ...
+    def on_train_end(self, trainer: "Trainer") -> None: ...
+    def on_validation_start(self, trainer: "Trainer") -> None: ...
+    def on_validation_end(self, trainer: "Trainer") -> None: ...
+    def on_test_start(self, trainer: "Trainer") -> None: ...
+    def on_test_end(self, trainer: "Trainer") -> None: ...
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a resumed run needs, as arrays and JSON values."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+HOOKS = tuple(name for name in vars(Callback) if name.startswith("on_"))
+
+
+class EarlyStopping(Callback):
+    """Stops once `monitor` has failed `patience` times in a row to beat its best by `min_delta`.
+
+    A metric under val/ is looked at after each validation, any other after each iteration that logs it.
+    `baseline` is the value to beat at first. With `restore_best`, `fit` ends with the best weights.
+    """
+
+    def __init__(
+        self,
+        monitor: str = "val/return",
+        mode: Literal["max", "min"] = "max",
+        patience: int = 5,
+        min_delta: float = 0.0,
+        baseline: float | None = None,
+        restore_best: bool = False,
+    ) -> None:
+        if mode not in ("max", "min"):
+            raise TrimtabError(f"EarlyStopping's mode must be 'max' or 'min', not {mode!r}.")
+        if not (patience >= 0 and min_delta >= 0):
+            raise TrimtabError("EarlyStopping's patience and min_delta cannot be negative.")
+        self.monitor, self.mode, self.patience = monitor, mode, patience
+        self.min_delta, self.baseline, self.restore_best = min_delta, baseline, restore_best
+        self.best, self.failures = baseline, 0
+        self._best_weights: dict[str, Any] | None = None
+        self._latest_weights: dict[str, Any] | None = None
+
+    def arguments(self) -> dict[str, Any]:
+        names = ("monitor", "mode", "patience", "min_delta", "baseline", "restore_best")
+        return {name: getattr(self, name) for name in names}
+
+    @property
+    def exhausted(self) -> bool:
+        return self.failures >= max(self.patience, 1)
+
+    def on_fit_start(self, trainer: "Trainer") -> None:
+        if self.monitor.startswith("val/") and not trainer.config.validate_every:
+            raise TrimtabError(
+                f"EarlyStopping watches '{self.monitor}', so the trainer needs validate_every."
+            )
+        if self._latest_weights is not None:  # Go on from where training was, as if fit had never ended.
+            load_weights(trainer.policy, self._latest_weights)
+            self._latest_weights = None
+        if self.exhausted:
+            notify(f"This run has stopped early already: '{self.monitor}' no longer improved.")
+            trainer.should_stop = True
+
+    def on_validation_end(self, trainer: "Trainer") -> None:
+        if self.monitor.startswith("val/"):
+            self._judge(trainer, trainer.metrics.peek(self.monitor))
+
+    def on_iteration_end(self, trainer: "Trainer") -> None:
+        if not self.monitor.startswith("val/"):
+            value = trainer.metrics.current().get(self.monitor)
+            if value is not None:
+                self._judge(trainer, value)
+            elif trainer.episodes and trainer.iteration > 100:
+                trainer.metrics.peek(self.monitor)  # Raises for a name that has never been logged.
+
+    def _judge(self, trainer: "Trainer", value: float) -> None:
+        sign = 1 if self.mode == "max" else -1
+        if not math.isnan(value) and (self.best is None or sign * (value - self.best) > self.min_delta):
+            self.best, self.failures = value, 0
+            if self.restore_best:
+                self._best_weights = _copy_of_weights(trainer)
+        else:
+            self.failures += 1
+            trainer.should_stop |= self.exhausted
+
+    def on_fit_end(self, trainer: "Trainer") -> None:
+        if self._best_weights is not None:
+            self._latest_weights = _copy_of_weights(trainer)
+            load_weights(trainer.policy, self._best_weights)
+
+    def state_dict(self) -> dict[str, Any]:
+        weights = {"best_weights": self._best_weights, "latest_weights": self._latest_weights}
+        return {"best": self.best, "failures": self.failures} | weights
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.best, self.failures = state["best"], state["failures"]
+        self._best_weights, self._latest_weights = state["best_weights"], state["latest_weights"]
+
+
+def _copy_of_weights(trainer: "Trainer") -> dict[str, Any]:
+    return {name: tensor.clone() for name, tensor in trainer.policy.state_dict().items()}

@@ -1,0 +1,297 @@
+"""Every setting of a run, and its form as a TOML table."""
+
+import copy
+import re
+import tomllib
+from collections.abc import Iterator, Mapping
+from pathlib import PurePath
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from trimtab.algorithms.base import Algorithm
+from trimtab.algorithms.registry import ALGORITHMS, algorithm_class
+from trimtab.errors import TrimtabError, did_you_mean
+from trimtab.metrics.writers import CsvWriter, TensorBoardWriter
+from trimtab.policies.pipeline import transform_from_data, transform_to_data
+from trimtab.settings import Settings
+from trimtab.training.callbacks import Callback, EarlyStopping
+from trimtab.training.toml_files import read_toml, write_toml
+
+__all__ = ["RunConfig", "override", "read_toml", "write_toml"]
+
+WRITERS = {"csv": CsvWriter, "tensorboard": TensorBoardWriter}
+# TOML has no null.
+NONE = "none"
+
+
+class RunConfig(Settings):
+    """The arguments of `Trainer`, and the keys of config.toml."""
+
+    model_config = ConfigDict(title="The trainer")
+    synonyms: ClassVar[dict[str, str]] = {
+        "n_envs": "num_envs",
+        "total_timesteps": "steps",
+        "algo": "algorithm",
+    }
+    # These change where and how long a run works, not what it computes.
+    safe_to_change: ClassVar[tuple[str, ...]] = (
+        "steps",
+        "backend",
+        "device",
+        "writers",
+        "progress",
+        "log_level",
+        "checks",
+        "checkpoint_every",
+        "checkpoint_seconds",
+        "keep_checkpoints",
+        "initial_weights",
+    )
+
+    env: Any = None
+    """A Gymnasium id or "module:function"; in Python, the `task` argument."""
+    steps: PositiveInt | None = None
+    """The budget in environment steps; in Python, the argument of `fit`."""
+    seed: NonNegativeInt = Field(0, lt=2**63)
+    """Every random stream of the run derives from it."""
+    num_envs: PositiveInt | None = Field(None, le=65_536)
+    """Environments in all, divided evenly among the workers. The default is the algorithm's."""
+    workers: PositiveInt = 1
+    """How many collectors share the environments."""
+    backend: Literal["auto", "inline", "process", "ray"] = "auto"
+    """Where workers run. "auto" is inline for one worker and processes for more."""
+    device: str = "cpu"
+    """The PyTorch device that learns."""
+    threads: PositiveInt = Field(1, le=1024)
+    """PyTorch threads in each process. The last bits of a result depend on it."""
+    compile: Literal["auto", "on", "off"] = "auto"
+    """"auto" takes the fastest path that works, "on" insists on compiling, "off" runs eagerly."""
+    checks: bool = True
+    """Before the first update, check that every trainable parameter gets a gradient and moves."""
+    checkpoint_every: PositiveInt | None = None
+    """Also checkpoint after every so many iterations."""
+    checkpoint_seconds: PositiveFloat | None = 60.0
+    """Checkpoint when so many seconds have passed since the last."""
+    keep_checkpoints: int = Field(3, ge=1)
+    """How many of the latest checkpoints to keep."""
+    validate_every: PositiveInt | None = None
+    """Validate after every so many iterations, and log the result under val/."""
+    validation_episodes: PositiveInt = 10
+    """Episodes in a validation, for a task without scenarios."""
+    fast_dev_run: PositiveInt | None = None
+    """Try every stage on so many scenarios (or episodes), then stop."""
+    initial_weights: str | None = None
+    """A run folder or policy file to start from."""
+    progress: bool = True
+    """Show progress on standard error."""
+    log_level: Literal["info", "debug"] = "info"
+    """"debug" also keeps the values that are logged at that level."""
+    writers: tuple[Any, ...] = ()
+    """Where metrics go besides metrics.jsonl: "csv", "tensorboard", or a `Writer`."""
+    transforms: tuple[Any, ...] = ()
+    """Transforms that come before the default ones."""
+    callbacks: tuple[Any, ...] = ()
+    """Callbacks, called in this order."""
+    env_args: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for making the environment."""
+    algorithm: Algorithm
+    """The algorithm and its settings."""
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> "RunConfig":
+        """From a TOML table. A part that exists only in Python is refused by name."""
+        _refuse_markers(data)
+        values = _with_nones(data) | {"env_args": env_arguments(data)}
+        for key, kind in (("env", str), ("transforms", list), ("callbacks", list), ("writers", list)):
+            if not isinstance(values.get(key) or kind(), kind):
+                raise TrimtabError(f"The setting '{key}' must be {'text' if kind is str else 'a [list]'}.")
+        algorithm = _with_nones(_named(values.get("algorithm", {}), "algorithm"))
+        kind_of_algorithm = algorithm_class(str(algorithm.pop("name", "ppo")))
+        for key in values.keys() & kind_of_algorithm.model_fields.keys() - cls.model_fields.keys():
+            raise TrimtabError(f"'{key}' is a setting of the algorithm: put it under [algorithm].")
+        for key in algorithm.keys() & cls.model_fields.keys() - kind_of_algorithm.model_fields.keys():
+            raise TrimtabError(f"'{key}' is a setting of the trainer: put it above [algorithm].")
+        values["algorithm"] = kind_of_algorithm(**algorithm)
+        values["transforms"] = [
+            transform_from_data(_named(t, "transforms")) for t in values.get("transforms") or ()
+        ]
+        values["callbacks"] = [_callback(_named(c, "callbacks")) for c in values.get("callbacks") or ()]
+        return cls(**values)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every setting as TOML values, with a marker for each part that exists only in Python."""
+        kind = type(self.algorithm)
+        name = kind.__name__.lower()
+        built_in = name in ALGORITHMS and kind is algorithm_class(name)
+        settings = self.algorithm.model_dump(exclude={"network"}) | {"network": self.algorithm.network}
+        names = {writer: name for name, writer in WRITERS.items()}
+        values = {key: getattr(self, key) for key in type(self).model_fields} | {
+            "algorithm": {"name": name if built_in else marker(kind)} | settings,
+            "env_args": {key: "None" if value is None else value for key, value in self.env_args.items()},
+            "transforms": [_marked(transform_to_data(transform)) for transform in self.transforms],
+            "writers": [names.get(type(writer), writer) for writer in self.writers],
+            # A callback without state leaves nothing in a run, so a resume can do without it.
+            "callbacks": [
+                {"name": "EarlyStopping"} | callback.arguments()
+                if type(callback) is EarlyStopping
+                else callback
+                for callback in self.callbacks
+                if has_state(callback)
+            ],
+        }
+        return _plain(values)
+
+
+def env_arguments(data: Mapping[str, Any]) -> dict[str, Any]:
+    table = data.get("env_args", {})
+    if not isinstance(table, Mapping):
+        raise TrimtabError("The setting 'env_args' must be a table: [env_args], then name = value.")
+    _refuse_markers({"env_args": table})
+    # "none" can be an environment's own word, so only Python's spelling means None here.
+    return {key: None if value == "None" else value for key, value in table.items()}
+
+
+def _refuse_markers(data: Mapping[str, Any]) -> None:
+    for key, value in _flat(data):
+        if is_marker(value):
+            raise TrimtabError(
+                f"The setting '{key}' is {value}, which exists only in Python. Use the script that made "
+                "this run, with resume=True to continue it or load_policy to use it."
+            )
+
+
+def has_state(callback: Any) -> bool:
+    return getattr(type(callback), "state_dict", Callback.state_dict) is not Callback.state_dict
+
+
+def marker(part: Any) -> str:
+    return f"<python: {getattr(part, '__name__', type(part).__name__).strip('<>')}>"
+
+
+def is_marker(value: Any) -> bool:
+    return isinstance(value, str) and value.startswith("<python: ")
+
+
+def _marked(transform: dict[str, Any]) -> dict[str, Any]:
+    name = transform.pop("python", None)
+    return transform if name is None else {"name": f"<python: {name}>"} | transform
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if value is None or isinstance(value, PurePath):
+        return NONE if value is None else str(value)
+    return value if isinstance(value, bool | int | float | str) else marker(value)
+
+
+def _with_nones(table: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: None if isinstance(v, str) and v.lower() == NONE else v for key, v in table.items()}
+
+
+def _named(entry: Any, setting: str) -> dict[str, Any]:
+    if not isinstance(entry, str | Mapping):
+        raise TrimtabError(f"The setting '{setting}' takes a name or a table with a name, not {entry!r}.")
+    return {"name": entry} if isinstance(entry, str) else dict(entry)
+
+
+def _callback(entry: dict[str, Any]) -> Callback:
+    if (name := entry.pop("name", None)) != "EarlyStopping":
+        raise TrimtabError(f"The only callback that a settings file can name is EarlyStopping, not {name!r}.")
+    try:
+        return EarlyStopping(**_with_nones(entry))
+    except TypeError as error:
+        raise TrimtabError(f"{error}.") from None
+
+
+def _flat(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from _flat(item, f"{key}.{name}".lstrip("."))
+    elif isinstance(value, list):
+        for item in value:
+            yield from _flat(item, key)
+    else:
+        yield key, value
+
+
+def refuse_changes(stored: dict[str, Any], given: dict[str, Any]) -> None:
+    """Raise, naming them, if settings differ that a resumed run must keep."""
+
+    def comparable(config: dict[str, Any]) -> dict[str, Any]:
+        flat = {}
+        for key, value in config.items():
+            if key not in RunConfig.safe_to_change:
+                flat |= (
+                    {f"{key}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {key: value}
+                )
+        return flat
+
+    old, new = comparable(stored), comparable(given)
+    if given["compile"] == "off":  # The way out when the stored path cannot be had.
+        del old["compile"], new["compile"]
+    # Renaming a function changes nothing; the spaces and the weights' shapes are checked on loading.
+    for key in ("env", "algorithm.network"):
+        values = [old.get(key, NONE), new.get(key, NONE)]
+        if any(map(is_marker, values)) and all(":" in value for value in values):
+            del old[key], new[key]
+    changed = [
+        f"{key.removeprefix('algorithm.')} was {old.get(key, 'not set')!r} and is {new.get(key, 'not set')!r}"
+        for key in old | new
+        # A setting that the stored run does not know was added by a later release.
+        if repr(old.get(key)) != repr(new.get(key)) and (key in old or key.startswith("env_args."))
+    ]
+    if changed:
+        shown = changed[:1] if old["algorithm.name"] != new["algorithm.name"] else changed
+        raise TrimtabError(
+            f"This run cannot resume with changed settings: {'; '.join(shown)}. Put them back, or start a "
+            "new run from its weights with initial_weights."
+        )
+
+
+def parse_value(text: str) -> Any:
+    """A value typed on the command line: TOML, or else plain text."""
+    text = text.strip()
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    if re.fullmatch(r"\(.*\)", text):
+        text = f"[{text[1:-1]}]"
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return text
+
+
+def override(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of a TOML table with changes, each keyed by a setting's name or by "table.name"."""
+    result = copy.deepcopy(dict(config))
+    algorithm = result["algorithm"] = _named(result.get("algorithm", {}), "algorithm")
+    for key, value in changes.items():
+        if key in ("algorithm", "algorithm.name"):
+            algorithm.update(_named(value, "algorithm"))
+    kind = algorithm_class(str(algorithm.get("name", "ppo")))
+    for key, value in changes.items():
+        table, _, name = key.partition(".")
+        if table == "algorithm":
+            algorithm.update({name: value} if name else {})
+        elif table == "env_args" and name:
+            result.setdefault("env_args", {})[name] = value
+        elif key in kind.model_fields:
+            algorithm[key] = value
+        elif key in RunConfig.model_fields:
+            result[key] = value
+        else:
+            known = [*kind.model_fields, *RunConfig.model_fields]
+            synonym = (kind.synonyms | RunConfig.synonyms).get(key)
+            hint = (
+                did_you_mean(synonym or key, known)
+                or f" {kind.__name__} has: {', '.join(kind.model_fields)}."
+            )
+            raise TrimtabError(f"Neither {kind.__name__} nor the trainer has a setting '{key}'.{hint}")
+    return result

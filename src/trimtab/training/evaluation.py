@@ -1,0 +1,131 @@
+"""Evaluation, and its report."""
+
+import csv
+import io
+import math
+import numbers
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trimtab.collect.episodes import Plan, Player, play
+from trimtab.compute.scope import torch_scope
+from trimtab.envs.task import Task, as_task
+from trimtab.errors import TrimtabError, notify
+from trimtab.functional.intervals import student_quantile
+from trimtab.metrics.csv_text import csv_safe
+from trimtab.policies.policy import Policy
+from trimtab.storage import write_atomically
+
+DEFAULT_EPISODES = 10
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """`episodes` has a dict for each, in order: episode, scenario, return, length, capped, logged values."""
+
+    episodes: list[dict[str, Any]]
+
+    @property
+    def mean_return(self) -> float:
+        return statistics.fmean(row["return"] for row in self.episodes)
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """The mean return's 95% confidence interval (Student's t); unbounded for a single episode."""
+        count = len(self.episodes)
+        if count < 2:
+            return -math.inf, math.inf
+        error = statistics.stdev(row["return"] for row in self.episodes) / math.sqrt(count)
+        margin = student_quantile(0.975, count - 1) * error
+        return self.mean_return - margin, self.mean_return + margin
+
+    def means(self) -> dict[str, float]:
+        """The mean of the return, the length and each logged number, over the episodes that have it."""
+        columns: dict[str, list[float]] = {}
+        for row in self.episodes:
+            for key, value in row.items():
+                if key not in ("episode", "scenario", "capped") and type(value) in (int, float):
+                    columns.setdefault(key, []).append(value)
+        return {key: sum(values) / len(values) for key, values in columns.items()}
+
+    def to_csv(self, path: str | Path | None = None) -> str:
+        """The episodes as CSV text, also written to `path` if one is given."""
+        columns = list(dict.fromkeys(key for row in self.episodes for key in row))
+        text = io.StringIO()
+        table = [columns, *([row.get(key) for key in columns] for row in self.episodes)]
+        csv.writer(text, lineterminator="\n").writerows([csv_safe(cell) for cell in line] for line in table)
+        if path is not None:
+            write_atomically(Path(path), text.getvalue().encode())
+        return text.getvalue()
+
+    def __repr__(self) -> str:
+        if len(self.episodes) == 1:
+            return f"Return {self.mean_return:.6g} in 1 episode"
+        low, high = self.interval
+        interval = f"95% interval {low:.5g} to {high:.5g}"
+        return f"Mean return {self.mean_return:.5g} ({interval}) over {len(self.episodes)} episodes"
+
+
+def run_evaluation(
+    run: Callable[[Plan], list[dict[str, Any]]],
+    task: Task,
+    split: str | None,
+    episodes: int | None,
+    **plan: Any,
+) -> Report:
+    """Plan an evaluation, have `run` play it, and report."""
+    for name, value in (
+        ("episodes", episodes),
+        ("num_envs", plan["num_envs"]),
+        ("max_steps", plan.get("max_steps")),
+    ):
+        if value is not None and (not isinstance(value, numbers.Integral) or value < 1):
+            raise TrimtabError(f"{name} must be a whole number, 1 or more, not {value!r}.")
+    scenarios = task.scenarios(split)
+    count = episodes or (DEFAULT_EPISODES if scenarios is None else len(scenarios))
+    if scenarios is not None and count > len(scenarios):
+        raise TrimtabError(f"The '{split}' split has {len(scenarios)} scenarios, each run once, not {count}.")
+    rows = run(Plan(range(count), split, **plan))
+    if capped := [row for row in rows if row["capped"]]:
+        notify(
+            f"{len(capped)} of {count} evaluation episodes had not ended after {capped[0]['length']:,} steps "
+            "and were cut there. max_steps sets that cap."
+        )
+    return Report(
+        [
+            {"episode": number, "scenario": None if scenarios is None else scenarios[number]} | row
+            for number, row in enumerate(rows)
+        ]
+    )
+
+
+def evaluate(
+    policy: Player,
+    task: Any,
+    *,
+    split: str | None = None,
+    episodes: int | None = None,
+    num_envs: int = 8,
+    seed: int = 0,
+    deterministic: bool = True,
+    max_steps: int | None = None,
+) -> Report:
+    """Play whole episodes with a `Policy`, or with any function from observation to action.
+
+    A split's scenarios run exactly once each (the first `episodes` of them, if given); otherwise 10
+    episodes run by default. The result does not depend on `num_envs`. An episode is cut at `max_steps`:
+    by default 10,000, or the environment's own time limit if that is longer.
+    """
+    if not callable(policy):
+        raise TrimtabError(f"evaluate takes a Policy (see load_policy) or a function, not {policy!r}.")
+    task = as_task(task)
+
+    def run(plan: Plan) -> list[dict[str, Any]]:
+        with torch_scope(seed, 1, policy.device if isinstance(policy, Policy) else "cpu"):
+            return play(policy, task, plan)
+
+    plan = {"seed": seed, "num_envs": num_envs, "deterministic": deterministic, "max_steps": max_steps}
+    return run_evaluation(run, task, split, episodes, **plan)

@@ -1,0 +1,142 @@
+"""Training on experience that workers collect: collect, learn, merge statistics."""
+
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from gymnasium.vector import VectorEnv
+
+from trimtab.algorithms.base import Context
+from trimtab.collect.actor import Exploration
+from trimtab.collect.episodes import Plan
+from trimtab.collect.worker import Harvest, InlineWorkers, Request, Workers, WorkerSpec
+from trimtab.compute.step import Compute
+from trimtab.envs.interface import Interface
+from trimtab.envs.rollout import Rollout
+from trimtab.envs.scenarios import fingerprint
+from trimtab.envs.task import Task
+from trimtab.errors import TrimtabError, notify
+from trimtab.metrics.metrics import Metrics
+from trimtab.policies.history import FrameStack
+from trimtab.training.config import RunConfig
+
+WARM_UP_STEPS = 32
+
+
+class OnlineTraining:
+    """Owns the learner and the workers. `steps` and `episodes` count what has been collected."""
+
+    def __init__(
+        self, config: RunConfig, task: Task, compute: Compute, metrics: Metrics, run_dir: Path | None
+    ) -> None:
+        self.task, self.metrics = task, metrics
+        self.steps = self.episodes = 0
+        self.rollout: Rollout | None = None
+        self.rollout_steps: int = config.algorithm.rollout_steps  # type: ignore[attr-defined]
+        self.fingerprints = {name: fingerprint(split) for name, split in task.splits.items() if run_dir}
+        options = {"scenario": task.scenarios("train")[0]} if task.splits else None  # type: ignore[index]
+        wanted = config.num_envs or config.algorithm.default_num_envs
+        env = task.make(max(wanted // config.workers, 1))
+        try:
+            self.num_envs = _count_envs(config, wanted, env)
+            interface = Interface.of(env, options)
+            transforms = list(config.transforms)
+            if task.atari and not any(isinstance(transform, FrameStack) for transform in transforms):
+                transforms.insert(0, FrameStack(4))
+            context = Context(interface, transforms, compute, metrics, config.seed, self.num_envs, run_dir)
+            self.learner = config.algorithm.build(context).to(compute.device)
+            spec = WorkerSpec(
+                *(task, interface, config.seed, self.num_envs, config.workers, config.threads),
+                *(self.learner.make_actor, self.learner.exploration(0)),
+            )
+            self.interleaved = config.workers == 1 and self.learner.stride is not None
+            if config.backend in ("process", "ray"):
+                raise TrimtabError(f"The backend '{config.backend}' is not available.")
+            self.workers: Workers = InlineWorkers(spec, self.learner.policy, compute, env)
+        except BaseException:
+            task.release(env)
+            raise
+
+    def iterate(self, iteration: int) -> None:
+        """Train for the iteration with this number, counted from 1."""
+        learner = self.learner
+        if iteration == 1 and learner.policy.transforms.stateful:
+            # Statistics are frozen within an iteration, so the first needs some to start from.
+            request = Request(min(WARM_UP_STEPS, self.rollout_steps), 0, learner.exploration(0))
+            self._absorb(self.workers.collect(request))
+        learner.begin(self.steps, iteration)
+        request = Request(self.rollout_steps, iteration, learner.exploration(self.steps))
+        began, self._learning = perf_counter(), 0.0
+        if self.interleaved:
+            assert isinstance(self.workers, InlineWorkers) and learner.stride
+            harvests = [self.workers.workers[0].collect(request, (learner.stride, self._learn))]
+            self.rollout = harvests[0].rollout
+        else:
+            harvests = self.workers.collect(request)
+            self.rollout = Rollout.side_by_side([harvest.rollout for harvest in harvests])
+            self._learn(self.rollout, 0, self.rollout_steps)
+        self.metrics.log("time/collect", perf_counter() - began - self._learning, "sum")
+        self.metrics.log("time/learn", self._learning, "sum")
+        learner.end()
+        self._absorb(harvests)
+        learner.policy.exploration = learner.exploration(self.steps).get("level")
+
+    def _learn(self, rollout: Rollout, start: int, stop: int) -> Exploration:
+        began = perf_counter()
+        self.learner.learn(rollout, start, stop)
+        self._learning += perf_counter() - began
+        return self.learner.exploration(self.steps + stop * self.num_envs)
+
+    def _absorb(self, harvests: list[Harvest]) -> None:
+        for harvest in harvests:
+            self.learner.policy.transforms.merge(harvest.summaries)
+            self.metrics.merge(harvest.metrics)
+            self.steps += int(harvest.rollout.valid.sum())
+            self.episodes += int((harvest.rollout.ended & harvest.rollout.valid).sum())
+
+    def evaluate(self, plan: Plan) -> list[dict[str, Any]]:
+        return self.workers.evaluate(plan)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "steps": self.steps,
+            "episodes": self.episodes,
+            "splits": self.fingerprints,
+            "workers": self.workers.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in ("train", "val"):
+            if state["splits"].get(name) != self.fingerprints.get(name):
+                raise TrimtabError(
+                    f"The '{name}' scenarios are not those that this run began with. Put them back, in the "
+                    "same order, or start a new run from its weights with initial_weights."
+                )
+        self.steps, self.episodes = state["steps"], state["episodes"]
+        if fresh := self.workers.load_state_dict(state["workers"]):
+            self.learner.episodes_cut()
+            notify(
+                f"Resumed with fresh episodes in {len(fresh)} of {self.num_envs} environments, because "
+                f"{next(iter(fresh.values()))}. All else is restored, but the run will not match an "
+                "uninterrupted one bit for bit."
+            )
+
+    def close(self) -> None:
+        self.workers.close()
+
+
+def _count_envs(config: RunConfig, wanted: int, env: Any) -> int:
+    if isinstance(env, VectorEnv):
+        total = env.num_envs * config.workers
+        if config.num_envs not in (None, total):
+            raise TrimtabError(
+                f"num_envs is {config.num_envs}, but {config.workers} worker(s) with a VectorEnv of "
+                f"{env.num_envs} each make {total}. Leave num_envs out, or make them agree."
+            )
+        return total
+    if wanted % config.workers:
+        raise TrimtabError(
+            f"num_envs ({wanted}) must divide evenly among the {config.workers} workers. Set num_envs to a "
+            f"multiple of {config.workers}."
+        )
+    return wanted

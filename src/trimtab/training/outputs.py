@@ -1,0 +1,84 @@
+"""Where a run's rows of metrics go."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from trimtab.errors import TrimtabError, did_you_mean
+from trimtab.metrics.console import ConsoleWriter
+from trimtab.metrics.writers import JsonLinesWriter, read_rows
+from trimtab.training.config import WRITERS
+from trimtab.training.run_folder import METRICS
+
+
+def by_name(parts: Iterable[Any]) -> dict[str, Any]:
+    """The parts, named by class and by place among their class, so that each finds its own state."""
+    seen: Counter[str] = Counter()
+    named = {}
+    for part in parts:
+        name = type(part).__name__
+        seen[name] += 1
+        named[f"{name} {seen[name]}"] = part
+    return named
+
+
+class Outputs:
+    def __init__(self, writers: Iterable[Any], run_dir: Path | None, progress: bool) -> None:
+        self.run_dir = run_dir
+        given = [_writer(writer) for writer in writers]
+        consoles = [writer for writer in given if isinstance(writer, ConsoleWriter)]
+        self.console = consoles[0] if consoles else ConsoleWriter() if progress else None
+        self.writers = [writer for writer in given if writer not in consoles]
+        for writer in self.writers:
+            if hasattr(writer, "open"):
+                writer.open(run_dir)
+        if run_dir:
+            own = JsonLinesWriter()
+            own.open(run_dir)
+            self.writers = [own] + [w for w in self.writers if getattr(w, "path", None) != own.path]
+
+    @contextmanager
+    def showing(self, steps: int, total: int | None) -> Iterator[None]:
+        if self.console:
+            self.console.start(steps, total)
+        try:
+            yield
+        finally:
+            if self.console:
+                self.console.stop()
+
+    def write(self, row: dict[str, float]) -> None:
+        for writer in self.writers:
+            writer.write(dict(row))
+        if self.console:
+            self.console.write(row)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: w.state_dict() for name, w in by_name(self.writers).items() if hasattr(w, "state_dict")}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        assert self.run_dir
+        for name, writer in by_name(self.writers).items():
+            if name in state:
+                writer.load_state_dict(state[name])
+            elif hasattr(writer, "state_dict") and (self.run_dir / METRICS).exists():
+                for row in read_rows(self.run_dir / METRICS):  # It is new to the run, so it catches up.
+                    writer.write(row)
+
+    def close(self) -> None:
+        for writer in self.writers:
+            if hasattr(writer, "close"):
+                writer.close()
+
+
+def _writer(writer: Any) -> Any:
+    if isinstance(writer, str) and writer in WRITERS:
+        return WRITERS[writer]()
+    if isinstance(writer, type) or not hasattr(writer, "write"):
+        hint = did_you_mean(str(writer), WRITERS)
+        raise TrimtabError(
+            f"A writer is 'csv', 'tensorboard' or an object with write(row), not {writer!r}.{hint}"
+        )
+    return writer

@@ -1,0 +1,168 @@
+"""A run's folder: its lock, its checkpoints and its policies."""
+
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import filelock
+import torch
+
+from trimtab.errors import TrimtabError, notify
+from trimtab.policies.networks import NetworkFactory
+from trimtab.policies.policy import Policy
+from trimtab.policies.transforms import Transform
+from trimtab.storage import PARTIAL_SUFFIX, DamagedFile, load_tree, save_tree
+
+CONFIG, METRICS, POLICY, BEST = "config.toml", "metrics.jsonl", "policy.safetensors", "best.safetensors"
+LOCK = ".lock"
+T = TypeVar("T")
+
+
+def checkpoints(run_dir: Path) -> dict[int, Path]:
+    """By iteration, newest first."""
+    named = ((re.fullmatch(r"(\d+)\.safetensors", p.name), p) for p in (run_dir / "checkpoints").glob("*"))
+    return dict(sorted(((int(match[1]), path) for match, path in named if match), reverse=True))
+
+
+def first_intact(paths: Sequence[Path], use: Callable[[Any], T]) -> tuple[T, Path]:
+    """Use the first of these files that is not damaged, with a warning about those that are."""
+    problems = []
+    for path in paths:
+        try:
+            result = use(load_tree(path))
+        except DamagedFile as error:
+            problems.append(str(error))
+            continue
+        if problems:
+            notify(f"{' '.join(problems)} Using {path} instead.")
+        return result, path
+    raise TrimtabError(f"Nothing intact is left to load, and nothing was changed. {' '.join(problems)}")
+
+
+class RunFolder:
+    """Held by one trainer at a time. The system frees the lock however its holder ends."""
+
+    def __init__(self, path: str | Path, resume: bool) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.replay = self.path / "replay"
+        self._files: dict[int, list[str]] = {}
+        self._lock = filelock.FileLock(self.path / LOCK, timeout=0, thread_local=False)
+        try:
+            self._refuse_if_occupied(path, resume)
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire()
+        except filelock.Timeout:
+            raise TrimtabError(f"Another trainer is using {path}. Close it, or wait for it to end.") from None
+        except OSError as error:
+            raise TrimtabError(f"Cannot use {path} as a run folder: {error.strerror}.") from None
+        for folder in (self.path, self.path / "checkpoints", self.replay):
+            for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):
+                leftover.unlink()
+
+    def _refuse_if_occupied(self, shown: str | Path, resume: bool) -> None:
+        if (self.path / CONFIG).exists() or checkpoints(self.path):
+            if not resume:
+                raise TrimtabError(
+                    f"{shown} already holds a run. Continue it with `trimtab resume {shown}` or "
+                    "resume=True, or choose another folder."
+                )
+        elif self.path.exists():
+            ours = {METRICS, POLICY, BEST, "metrics.csv", "checkpoints", "replay", "tensorboard"}
+            found = sorted(p.name for p in self.path.iterdir() if not p.name.startswith("."))
+            if found and (not resume or ours.intersection(found)):
+                raise TrimtabError(f"{shown} is not empty: it holds {found[0]}. Choose another folder.")
+
+    def save(self, iteration: int, state: dict[str, Any], keep: int) -> None:
+        (self.path / "checkpoints").mkdir(exist_ok=True)
+        save_tree(self.path / "checkpoints" / f"{iteration:08d}.safetensors", state)
+        save_tree(self.path / POLICY, {"policy": state["policy"], "iteration": iteration})
+        self._files[iteration] = state["learner"]["files"]
+        stored = list(checkpoints(self.path).items())
+        for old, path in stored[keep:]:
+            path.unlink()
+            self._files.pop(old, None)
+        needed = {name for kept, path in stored[:keep] for name in self._files_of(kept, path)}
+        for segment in self.replay.glob("*.safetensors"):
+            if segment.name not in needed:
+                segment.unlink()
+
+    def _files_of(self, iteration: int, path: Path) -> list[str]:
+        if iteration not in self._files:
+            try:
+                self._files[iteration] = load_tree(path)["learner"]["files"]
+            except DamagedFile:
+                self._files[iteration] = []
+        return self._files[iteration]
+
+    def restore(self, load: Callable[[Any], None]) -> bool:
+        """Load the newest intact checkpoint, if there are any, and set damaged newer ones aside."""
+        if paths := list(checkpoints(self.path).values()):
+            _, used = first_intact(paths, load)
+            for damaged in paths[: paths.index(used)]:
+                damaged.replace(damaged.with_suffix(".damaged"))
+        elif (self.path / POLICY).exists():
+            raise TrimtabError(
+                f"{self.path} has a policy but no checkpoints, so it cannot resume. Start a new run from it "
+                "with initial_weights."
+            )
+        return bool(paths)
+
+    def close(self) -> None:
+        self._lock.release()
+
+
+def stored_policy(path: str | Path, checkpoint: str | int = "last") -> dict[str, Any]:
+    """The data of a policy in a run folder, a checkpoint or a policy file."""
+    path = Path(path).expanduser()
+    if not path.exists():
+        raise TrimtabError(f"{path} does not exist.")
+    stored = checkpoints(path)
+    if path.is_file():
+        candidates = [path]
+    elif checkpoint == "last":
+        # The checkpoint is written first, so after a kill it is the newer of the two.
+        candidates = [*stored.values()]
+        candidates[1:1] = [path / POLICY]
+    elif checkpoint == "best":
+        candidates = [path / BEST]
+    elif str(checkpoint).isdigit() and int(checkpoint) in stored:
+        candidates = [stored[int(checkpoint)]]
+    else:
+        raise TrimtabError(
+            f"checkpoint must be 'last', 'best' or one of {sorted(stored)}, not {checkpoint!r}."
+        )
+    candidates = [candidate for candidate in candidates if candidate.exists()]
+    if not candidates:
+        why = "it has not saved one yet" if (path / CONFIG).exists() else "it is not a run folder"
+        raise TrimtabError(f"{path} holds no {'best ' if checkpoint == 'best' else ''}policy: {why}.")
+
+    def policy_of(tree: Any) -> dict[str, Any]:
+        if not isinstance(tree, dict) or "policy" not in tree:
+            raise TrimtabError(f"{path} holds no policy.")
+        return tree["policy"]
+
+    return first_intact(candidates, policy_of)[0]
+
+
+def usable_device(name: str | torch.device) -> torch.device:
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise TrimtabError(f"The device '{name}' cannot be used: {str(error).splitlines()[0]}") from None
+
+
+def load_policy(
+    path: str | Path,
+    *,
+    checkpoint: str | int = "last",
+    device: str | torch.device = "cpu",
+    network: NetworkFactory | None = None,
+    transforms: Sequence[Transform] = (),
+) -> Policy:
+    """The policy in a run folder or a policy file. It needs no environment.
+
+    `checkpoint` is "last", "best" or an iteration. Your own `network` and `transforms` are not stored,
+    so pass them again.
+    """
+    return Policy.from_data(stored_policy(path, checkpoint), network, transforms).to(usable_device(device))

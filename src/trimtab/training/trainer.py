@@ -1,0 +1,264 @@
+"""The trainer: train, validate, write metrics, checkpoint."""
+
+import math
+import numbers
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from time import perf_counter
+from typing import Any, Literal, Self
+
+import torch
+
+from trimtab.algorithms.base import Algorithm
+from trimtab.compute.scope import torch_scope
+from trimtab.compute.step import Compute
+from trimtab.envs.rollout import Rollout
+from trimtab.envs.task import as_task
+from trimtab.errors import TrimtabError, printable
+from trimtab.metrics.metrics import Metrics
+from trimtab.policies.policy import Policy
+from trimtab.seeding import derive_seed
+from trimtab.training.callbacks import HOOKS, Callback
+from trimtab.training.checkpoints import Checkpoints, start_from
+from trimtab.training.config import RunConfig
+from trimtab.training.evaluation import Report, run_evaluation
+from trimtab.training.interrupts import Interrupts
+from trimtab.training.online import OnlineTraining
+from trimtab.training.outputs import Outputs
+from trimtab.training.run_folder import RunFolder, usable_device
+
+
+class Trainer:
+    """Trains `algorithm` on `task`: a Gymnasium id, a function that makes an environment, or a `Task`.
+
+    With no `run_dir`, nothing is written. With `resume=True`, a run in `run_dir` goes on exactly where
+    it was, and an empty folder starts afresh. docs/settings.md explains these and further `settings`.
+    """
+
+    def __init__(
+        self,
+        task: Any,
+        algorithm: Algorithm,
+        *,
+        run_dir: str | Path | None = None,
+        seed: int = 0,
+        num_envs: int | None = None,
+        workers: int = 1,
+        backend: Literal["auto", "inline", "process", "ray"] = "auto",
+        device: str | torch.device = "cpu",
+        threads: int = 1,
+        compile: Literal["auto", "on", "off"] = "auto",
+        resume: bool = False,
+        checkpoint_every: int | None = None,
+        validate_every: int | None = None,
+        callbacks: Iterable[Callback] = (),
+        **settings: Any,
+    ) -> None:
+        if not isinstance(algorithm, Algorithm):
+            raise TrimtabError(f"The algorithm must be an instance, like trimtab.PPO(), not {algorithm!r}.")
+        if resume and run_dir is None:
+            raise TrimtabError("resume=True needs a run_dir.")
+        if misplaced := [name for name in settings if name in type(algorithm).model_fields]:
+            raise TrimtabError(f"'{misplaced[0]}' is a setting of {type(algorithm).__name__}: pass it there.")
+        self.config = config = RunConfig(
+            env=task,
+            algorithm=algorithm,
+            seed=seed,
+            num_envs=num_envs,
+            workers=workers,
+            backend=backend,
+            device=str(device),
+            threads=threads,
+            compile=compile,
+            checkpoint_every=checkpoint_every,
+            validate_every=validate_every,
+            callbacks=callbacks,
+            **{name: str(value) if isinstance(value, Path) else value for name, value in settings.items()},
+        )
+        for callback in config.callbacks:
+            _check_callback(callback)
+        self.task = as_task(task, config.env_args)
+        if config.fast_dev_run:
+            self.task = self.task.first(config.fast_dev_run)
+            can_validate = "val" in self.task.splits or not self.task.splits
+            config = config.replace(validate_every=1 if can_validate else None)
+        if config.validate_every and self.task.splits:
+            self.task.scenarios("val")
+
+        self.metrics = Metrics(config.log_level)
+        self.iteration = 0
+        self.seconds = 0.0
+        self.stage: Literal["train", "val", "test"] | None = None
+        self.should_stop = False
+        self.report: Report | None = None
+        self._refusal: str | None = None
+        self._compute = Compute(config.compile, usable_device(config.device), checks=config.checks)
+        with ExitStack() as resources:
+            folder = None if run_dir is None else RunFolder(run_dir, resume)
+            self.run_dir = folder and folder.path
+            if folder:
+                resources.callback(folder.close)
+            with self._scope("build"):
+                self._training = OnlineTraining(config, self.task, self._compute, self.metrics, self.run_dir)
+            resources.callback(self._training.close)
+            self.config = config.replace(num_envs=self._training.num_envs)
+            self._outputs = Outputs(config.writers, self.run_dir, config.progress)
+            resources.callback(self._outputs.close)
+            self._checkpoints = Checkpoints(self, folder, self._training, self._outputs, self._compute)
+            if not self._checkpoints.restore() and config.initial_weights:
+                start_from(config.initial_weights, self.policy)
+            self._resources = resources.pop_all()
+        if config.progress:
+            print(printable("\n".join(self.policy.describe())), file=sys.stderr)
+
+    @classmethod
+    def from_config(
+        cls, config: RunConfig, *, run_dir: Any = None, resume: bool = False, **changes: Any
+    ) -> Self:
+        """`callbacks` are added to the config's; any other change replaces its setting."""
+        settings = {name: getattr(config, name) for name in config.model_fields_set} | changes
+        settings["callbacks"] = (*config.callbacks, *changes.get("callbacks", ()))
+        return cls(settings.pop("env", None), run_dir=run_dir, resume=resume, **settings)
+
+    @property
+    def policy(self) -> Policy:
+        return self._training.learner.policy
+
+    @property
+    def steps(self) -> int:
+        return self._training.steps
+
+    @property
+    def episodes(self) -> int:
+        return self._training.episodes
+
+    @property
+    def rollout(self) -> Rollout | None:
+        """The latest iteration's data. Its arrays are reused."""
+        return self._training.rollout
+
+    def fit(self, steps: int | None = None, *, iterations: int | None = None) -> Self:
+        """Train until the run's total reaches the budget, ending on an iteration boundary.
+
+        The budget affects no computed value: `fit(a); fit(b)` equals `fit(b)`.
+        """
+        self._require_usable()
+        steps = self.config.steps if steps is None and iterations is None else steps
+        for name, budget in (("steps", steps), ("iterations", iterations)):
+            if budget is not None and not (isinstance(budget, numbers.Real) and 0 <= budget < math.inf):
+                raise TrimtabError(f"{name} must be a number, 0 or more, not {budget!r}.")
+        if steps is None and iterations is None and not self.config.fast_dev_run:
+            raise TrimtabError("fit needs a budget: fit(steps=...) or fit(iterations=...).")
+        self.config = self.config.replace(steps=math.ceil(steps) if steps else None)
+        self._checkpoints.write_config()
+
+        def done() -> bool:
+            limits = (
+                (self.steps, steps),
+                (self.iteration, iterations),
+                (self.episodes, self.config.fast_dev_run),
+            )
+            return self.should_stop or any(limit is not None and count >= limit for count, limit in limits)
+
+        self.should_stop = False
+        with Interrupts() as interrupts, self._outputs.showing(self.steps, self.config.steps):
+            self._call("on_fit_start")
+            while not done() and interrupts.received is None:
+                self._refusal = "an iteration was cut short. Make a new one, with resume=True to go on"
+                self._iterate()
+                self._refusal = None
+                self._checkpoints.after_iteration()
+            self._call("on_fit_end")
+            self._checkpoints.save()
+        return self
+
+    def _iterate(self) -> None:
+        began, steps_before = perf_counter(), self.steps
+        with self._scope("iteration", self.iteration + 1):
+            self._call("on_iteration_start")
+            with self._in_stage("train", "train"):
+                self._training.iterate(self.iteration + 1)
+                self.iteration += 1
+                self.policy.eval()
+            if self.config.validate_every and self.iteration % self.config.validate_every == 0:
+                self._validate()
+            self._call("on_iteration_end")
+        seconds = perf_counter() - began
+        self.seconds += seconds
+        self.metrics.log("time/steps_per_second", (self.steps - steps_before) / seconds, "last")
+        counters = {name: getattr(self, name) for name in ("steps", "iteration", "episodes", "seconds")}
+        self._outputs.write(counters | self.metrics.flush() | counters)
+
+    def _validate(self) -> None:
+        config = self.config
+        split = "val" if self.task.splits else None
+        episodes = None if split else config.fast_dev_run or config.validation_episodes
+        with self._in_stage("val", "validation"), self.metrics.timer("time/validate"):
+            self.report = self._evaluate(split, episodes, seed=derive_seed(config.seed, "validation"))
+            self.metrics.log("val", self.report.means(), "last")
+            self._checkpoints.keep_if_best(self.report.mean_return)
+
+    def evaluate(
+        self,
+        split: str | None = None,
+        episodes: int | None = None,
+        *,
+        deterministic: bool = True,
+        max_steps: int | None = None,
+    ) -> Report:
+        """Evaluate the policy as `trimtab.evaluate` does, with the run's seed. Training is not disturbed."""
+        self._require_usable(mid_iteration=True)
+        if episodes is None and not self.task.splits:
+            episodes = self.config.fast_dev_run
+        with self._in_stage("test", "test"):
+            plan = {"seed": self.config.seed, "deterministic": deterministic, "max_steps": max_steps}
+            self.report = report = self._evaluate(split, episodes, **plan)
+        return report
+
+    def _evaluate(self, split: str | None, episodes: int | None, **plan: Any) -> Report:
+        num_envs = self._training.num_envs // self.config.workers
+        return run_evaluation(self._training.evaluate, self.task, split, episodes, num_envs=num_envs, **plan)
+
+    @contextmanager
+    def _in_stage(self, stage: Literal["train", "val", "test"], hook: str) -> Iterator[None]:
+        before, self.stage = self.stage, stage
+        try:
+            self._call(f"on_{hook}_start")
+            yield
+            self._call(f"on_{hook}_end")
+        finally:
+            self.stage = before
+
+    def _call(self, hook: str) -> None:
+        for callback in self.config.callbacks:
+            if method := getattr(callback, hook, None):
+                method(self)
+
+    def _scope(self, *name: str | int) -> Any:
+        return torch_scope(derive_seed(self.config.seed, *name), self.config.threads, self._compute.device)
+
+    def _require_usable(self, mid_iteration: bool = False) -> None:
+        if self._refusal == "it is closed" or (self._refusal and not mid_iteration):
+            raise TrimtabError(f"This trainer cannot be used: {self._refusal}.")
+
+    def close(self) -> None:
+        """Close the environments and workers, and free the run folder. `policy` stays usable."""
+        self._refusal = "it is closed"
+        self._resources.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _check_callback(callback: Any) -> None:
+    """A misspelt hook would never be called, and nobody would know."""
+    hooks = [name for name in dir(callback) if name.startswith("on_") and callable(getattr(callback, name))]
+    if isinstance(callback, type) or not hooks:
+        raise TrimtabError(f"callbacks takes instances of trimtab.Callback, not {callback!r}.")
+    for name in set(hooks) - set(HOOKS):
+        raise TrimtabError(f"{type(callback).__name__}.{name} is not a hook. They are: {', '.join(HOOKS)}.")
