@@ -28,6 +28,7 @@ _HOMES = {
     "PreviousReward": "policies.history",
     "Algorithm": "algorithms.base",
     "PPO": "algorithms.ppo",
+    "A2C": "algorithms.a2c",
     "Callback": "training.callbacks",
     "EarlyStopping": "training.callbacks",
     "Report": "training.evaluation",

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 # The name is also the module's.
 ALGORITHMS = {
     "ppo": "PPO",
+    "a2c": "A2C",
 }
 PRESETS = Path(__file__).parent / "presets"
 
