@@ -33,7 +33,10 @@ class PPO(PolicyGradient):
     """Standardise the advantages in each minibatch."""
 
     def build(self, context: Context) -> "PPOLearner":
-        return PPOLearner(self, context)
+        # Imported late, as it builds on PPOLearner. It runs `update` itself wherever it has no kernel.
+        from trimtab.algorithms.fused.learner import FusedPPOLearner
+
+        return FusedPPOLearner(self, context)
 
 
 class PPOLearner(OnPolicyLearner):

@@ -49,6 +49,9 @@ class Compute:
         """
         return Step(self, name, function, module, training, eager_reason)
 
+    def allows_fused(self, name: str) -> bool:
+        return self.mode != "off" and self.paths.get(name, "fused") == "fused"
+
     def fall_back(self, name: str, reason: str) -> None:
         """Record that a step runs eagerly and say why, or raise if it has to be compiled."""
         if self.mode == "on":
@@ -87,6 +90,27 @@ class Step:
         """Name the parameters that this update cannot train, leaving no trace."""
         with undone(self.module):
             check_update(self.module, lambda: self._eager(_cloned(inputs)))
+
+    def gives_way_to(self, fused: Function | None, inputs: Tensors) -> bool:
+        """Before the first call: whether to use `fused`, a hand-written form, in this step's place."""
+        compute, recorded = self.compute, self.compute.paths.get(self.name)
+        if not compute.allows_fused(self.name) or (fused is None and recorded is None):
+            return False
+        if fused is None:
+            raise TrimtabError(
+                f"This run's {self.name} step was fused, and here it cannot be. To go on eagerly, with "
+                'results that differ in their last bits, override with compile="off".'
+            )
+        if self.training and compute.checks:
+            self.check(inputs)
+        try:
+            if recorded is None:
+                self._compare(fused, inputs)
+        except Uncompilable as error:
+            compute.fall_back(self.name, str(error))
+            return False
+        compute.paths[self.name] = "fused"
+        return True
 
     def _rehearse(self, run: Function, inputs: Tensors) -> tuple[Tensors, Tensors]:
         with undone(self.module):
