@@ -168,7 +168,7 @@ def test_missing_and_oversized_files_and_unknown_zones(save, tmp_path, monkeypat
     with pytest.raises(TrimtabError, match="not a time zone"):
         read_bars(save(CLEAN), timezone="New York")
     monkeypatch.setattr(tables, "MAX_TEXT_BYTES", 10)
-    with pytest.raises(TrimtabError, match="use Parquet"):
+    with pytest.raises(TrimtabError, match="Split it"):
         read_bars(save(CLEAN))
 
 

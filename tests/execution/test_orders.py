@@ -77,7 +77,7 @@ def test_x2_holding_back_under_a_cap_never_pays():
 def test_x3_a_forced_finish_is_paid_once(cap):
     study = problem(volume_cap=cap, fee_bp=2)
     scenario = study.splits["test"][0]
-    _, rewards, logs = play(study.task().make_env(), scenario, lambda: 0)
+    _, rewards, logs = play(study.task().make(), scenario, lambda: 0)
     assert rewards[:-1] == [0] * 12
     assert sum(rewards) == pytest.approx(-logs[-1]["cost_bp"])
     assert sum(rewards) == pytest.approx(-study.backtest(lambda observation: 0).rows[0]["agent_cost_bp"])
@@ -89,7 +89,7 @@ def test_x3_a_forced_finish_is_paid_once(cap):
 def test_x3_rewards_sum_to_the_cost_under_any_actions():
     study, rng = problem(volume_cap=0.06, fee_bp=1), random.Random(0)
     for scenario in study.splits["train"]:
-        _, rewards, logs = play(study.task().make_env(), scenario, lambda: rng.randrange(len(PACES)))
+        _, rewards, logs = play(study.task().make(), scenario, lambda: rng.randrange(len(PACES)))
         assert sum(rewards) == pytest.approx(-logs[-1]["cost_bp"])
         assert 0 < logs[-1]["fill_rate"] <= 1
 
@@ -101,7 +101,7 @@ def test_x4_the_future_changes_neither_observation_nor_size(now):
     studies = problem(), problem(BARS.with_columns(numbers * pl.when(future).then(7).otherwise(1)))
     before, after = (study.splits["test"][0] for study in studies)
     assert before.quantity == after.quantity
-    seen, changed = (play(studies[0].task().make_env(), o, lambda: EVEN)[0] for o in (before, after))
+    seen, changed = (play(studies[0].task().make(), o, lambda: EVEN)[0] for o in (before, after))
     assert seen[: now + 1] == changed[: now + 1]
     assert seen[now + 1] != changed[now + 1]
     assert studies[0].volume_profile().tolist() == studies[1].volume_profile().tolist()

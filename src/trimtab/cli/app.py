@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from trimtab.cli import experiments, runs
+from trimtab.cli import execution, experiments, runs
 from trimtab.errors import TrimtabError, printable
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ app.command()(runs.resume)
 app.command("eval")(runs.evaluate)
 app.command()(experiments.sweep)
 app.command()(experiments.report)
+app.add_typer(execution.app, name="execution")
 
 
 def main() -> None:

@@ -246,9 +246,8 @@ def _weighted_terms(reward: Rewards) -> list[tuple[str, float, Reward]]:
         raise TrimtabError("The reward must be a function of the state, or a dict of them by name.")
     terms = []
     for name, term in reward.items():
-        match (1.0, term) if callable(term) else term:
-            case (numbers.Real() as weight, function) if math.isfinite(weight) and callable(function):
-                terms.append((f"reward/{name}", float(weight), function))
-            case _:
-                raise TrimtabError(f"Reward '{name}' must be a function or (weight, function), not {term!r}.")
+        weight, function = term if isinstance(term, tuple | list) and len(term) == 2 else (1.0, term)
+        if not (isinstance(weight, numbers.Real) and math.isfinite(weight) and callable(function)):
+            raise TrimtabError(f"Reward '{name}' must be a function or (weight, function), not {term!r}.")
+        terms.append((f"reward/{name}", float(weight), function))
     return terms

@@ -90,8 +90,8 @@ class Market:
     def orders(self, size: float) -> list[Order]:
         """A purchase and a sale of `size` × ADV on every full day, so that drift cancels. By date."""
         rows = np.flatnonzero(self.full & (self.adv > 0))
-        rows = rows[np.argsort(self.days[rows], kind="stable")]
-        return [self.order(row, side, size * float(self.adv[row])) for row in rows for side in SIDES]
+        by_date = rows[np.argsort(self.days[rows], kind="stable")].tolist()
+        return [self.order(row, side, size * float(self.adv[row])) for row in by_date for side in SIDES]
 
 
 def _check(bars: pl.DataFrame, rules: Rules) -> None:

@@ -1,6 +1,5 @@
 """Made-up bars, for examples and tests."""
 
-import datetime as dt
 from typing import Literal
 
 import numpy as np
@@ -29,7 +28,7 @@ def synthetic_bars(
         shape = 1 + 1.5 * np.exp(-x / 0.08) + 8 * np.exp((x - 1) / 0.05)
     else:
         shape = 1 + 6 * np.exp(-(((x - 0.5) / 0.14) ** 2))
-    dates = np.busday_offset(dt.date(2024, 1, 1), np.arange(days))
+    dates = np.busday_offset(np.datetime64("2024-01-01"), np.arange(days))
     minutes = np.arange(570, 960, 5).astype("timedelta64[m]")
     time = pl.Series((dates[:, None] + minutes).ravel().astype("datetime64[us]"))
     time = time.dt.replace_time_zone("America/New_York").dt.convert_time_zone("UTC")

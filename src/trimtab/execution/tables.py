@@ -14,7 +14,7 @@ import polars as pl
 
 from trimtab.errors import TrimtabError
 
-MAX_TEXT_BYTES = 2**30
+MAX_TEXT_BYTES = 2**28  # Reading takes about fifteen times the size of the file in memory.
 HEADER_SEARCH_LINES = 100
 # The comma comes last, because it also turns up inside numbers and dates.
 SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas"}
@@ -101,7 +101,7 @@ def read_table(path: Path, names: Mapping[str, Sequence[str]], layouts: Layouts 
             if start == b"PAR1":
                 return _read_parquet(path, names)
             if path.stat().st_size > MAX_TEXT_BYTES:
-                raise TrimtabError(f"{path} is over 1 GiB. Split it into a folder of files, or use Parquet.")
+                raise TrimtabError(f"{path} is over 256 MiB. Split it into a folder of smaller files.")
             text = _decode(path, start + file.read())
     except OSError as error:
         raise TrimtabError(f"Could not read {path}: {error.strerror or error}.") from error

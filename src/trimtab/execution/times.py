@@ -67,7 +67,7 @@ def read_times(table: Table, column: str, date_order: DateOrder | None) -> tuple
 
 def to_utc(table: Table, column: str, clock: pl.Series, offset: pl.Series, zone: str | None) -> pl.Series:
     """Instants in UTC; `zone` is that of the stamps without an offset."""
-    marked = pl.select(clock - pl.duration(minutes=offset)).to_series().dt.replace_time_zone("UTC")
+    marked = pl.select(clock - pl.duration(minutes=pl.lit(offset))).to_series().dt.replace_time_zone("UTC")
     if not offset.null_count():
         return marked
     if zone is None:

@@ -1,0 +1,160 @@
+"""`trimtab execution`: read bars, train an agent to work large orders, and backtest it."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from trimtab.errors import TrimtabError, printable
+
+app = typer.Typer(
+    help="Learn when to trade a large order, from bars of price and volume.", no_args_is_help=True
+)
+
+_READING, _MARKET = "Reading files", "The market and its costs"
+
+
+def _option(text: str, panel: str, default: str | bool = False) -> Any:
+    return typer.Option(help=text, rich_help_panel=panel, show_default=default)
+
+
+Bars = Annotated[Path, typer.Argument(help="A CSV or Parquet file of bars, or a folder of them.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Timezone = Annotated[str | None, _option("The zone of stamps without an offset, such as UTC.", _READING)]
+DateOrder = Annotated[str | None, _option("dmy, mdy or ymd, for dates like 01/02/2024.", _READING)]
+Decimal = Annotated[str | None, _option("point or comma, for numbers like 1.234.", _READING)]
+Stamps = Annotated[str | None, _option("start or end: the end of its bar that a stamp marks.", _READING)]
+
+
+@app.command()
+def bars(
+    path: Bars,
+    as_json: Json = False,
+    timezone: Timezone = None,
+    date_order: DateOrder = None,
+    decimal: Decimal = None,
+    stamps: Stamps = None,
+) -> None:
+    """Show how a file or folder of bars is understood."""
+    from trimtab.execution.bars import Reading, describe_bars
+
+    found = describe_bars(
+        path, Reading(timezone=timezone, date_order=date_order, decimal=decimal, stamps=stamps)
+    )
+    if as_json:
+        print(json.dumps(found))
+        return
+    symbols, length = found["symbols"], found["bar_seconds"]
+    longest = f", the longest {_duration(found['longest_gap_seconds'])} (nights and weekends count)"
+    lines = {
+        "Symbols": ", ".join(symbols[:10]) + f" and {len(symbols) - 10:,} more" * (len(symbols) > 10),
+        "Rows": f"{found['rows']:,}",
+        "First bar": found["first"],
+        "Last bar": found["last"],
+        "Bar length": _duration(length) if length else "unknown",
+        "Gaps": f"{found['gaps']:,}" + longest * bool(found["gaps"]),
+        "Total volume": f"{found['total_volume']:,.15g}",
+        "Read as": ("\n" + " " * 14).join(found["notes"]),
+    }
+    for name, value in lines.items():
+        print(printable(f"{name:<14}{value}"))
+
+
+@app.command()
+def synthetic(
+    out: Annotated[Path, typer.Argument(help="The CSV file to write.")],
+    symbols: int = 2,
+    days: int = 250,
+    peak: Annotated[str, typer.Option(help="When volume is highest: close or midday.")] = "close",
+    seed: int = 0,
+) -> None:
+    """Write made-up bars from 2024-01-01 on, to try the other commands without data."""
+    from trimtab.execution import synthetic_bars
+    from trimtab.storage import write_atomically
+
+    if out.exists():
+        raise TrimtabError(f"{out} already exists. Choose another name.")
+    made = synthetic_bars(symbols=symbols, days=days, peak=peak, seed=seed)  # type: ignore[arg-type]
+    write_atomically(out, made.write_csv(datetime_format="%Y-%m-%d %H:%M:%S%:z").encode())
+    print(printable(f"Wrote {len(made):,} synthetic bars to {out}."))
+
+
+@app.command()
+def train(
+    context: typer.Context,
+    path: Bars,
+    val_from: Annotated[str, typer.Option(help="The first date of validation, like 2024-08-01.")],
+    test_from: Annotated[str, typer.Option(help="The first date of the test.")],
+    out: Annotated[Path, typer.Option(help="The run folder.")],
+    seed: int = 0,
+    steps: Annotated[int | None, typer.Option(help="The training budget.", min=1)] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in --out.")] = False,
+    compile: Annotated[str, typer.Option(help="auto, on or off.")] = "auto",
+    hours: Annotated[str | None, _option("Trading hours, or 24h.", _MARKET, "09:30-16:00")] = None,
+    market_timezone: Annotated[str | None, _option("Their zone.", _MARKET, "America/New_York")] = None,
+    step_minutes: Annotated[int | None, _option("The time between decisions.", _MARKET, "30")] = None,
+    order_size: Annotated[float | None, _option("As a fraction of daily volume.", _MARKET, "0.05")] = None,
+    adv_days: Annotated[int | None, _option("Days in average daily volume.", _MARKET, "20")] = None,
+    impact_bp: Annotated[float | None, _option("The k in k·sqrt(q/V).", _MARKET, "100")] = None,
+    volume_floor: Annotated[
+        float | None, _option("The least V, over daily volume.", _MARKET, "0.001")
+    ] = None,
+    fee_bp: Annotated[float | None, _option("The fee on what is traded.", _MARKET, "0")] = None,
+    volume_cap: Annotated[float | None, _option("The largest q/V.", _MARKET, "none")] = None,
+    unfilled_bp: Annotated[float | None, _option("The penalty for not filling.", _MARKET, "100")] = None,
+    timezone: Timezone = None,
+    date_order: DateOrder = None,
+    decimal: Decimal = None,
+    stamps: Stamps = None,
+) -> None:
+    """Train an agent, and keep the one that does best on the validation dates."""
+    from trimtab.execution import ExecutionProblem, read_bars
+    from trimtab.execution.rules import Rules
+    from trimtab.execution.runs import train_agent
+
+    rules = {name: context.params[name] for name in Rules.model_fields if context.params[name] is not None}
+    found = read_bars(path, timezone=timezone, date_order=date_order, decimal=decimal, stamps=stamps)
+    problem = ExecutionProblem.from_bars(found, val_from=val_from, test_from=test_from, **rules)
+    counts = ", ".join(f"{len(orders):,} {name}" for name, orders in problem.splits.items())
+    typer.echo(f"Orders: {counts}.", err=True)
+    train_agent(problem, out, seed=seed, steps=steps, resume=resume, compile=compile)
+    print(printable(f"Next: trimtab execution backtest {out}"))
+
+
+@app.command()
+def backtest(
+    run: Annotated[Path, typer.Argument(help="A folder written by 'trimtab execution train'.")],
+    orders: Annotated[Path | None, typer.Option(help="A file of symbol, date, side and quantity.")] = None,
+    split: Annotated[
+        str, typer.Option(help="The dates to use without --orders: test, val or train.")
+    ] = "test",
+    out: Annotated[
+        Path | None, typer.Option(help="Where the CSV and plot go, if not the run folder.")
+    ] = None,
+    as_json: Json = False,
+    date_order: DateOrder = None,
+    decimal: Decimal = None,
+) -> None:
+    """Compare the agent with TWAP and the volume profile; write a row per order and a plot."""
+    from trimtab.execution.runs import load_agent
+
+    problem, policy = load_agent(run)
+    result = problem.backtest(policy, split=split, orders=orders, date_order=date_order, decimal=decimal)
+    name = f"backtest-{orders.stem if orders else split}"
+    table, plot = ((out or run) / f"{name}.{suffix}" for suffix in ("csv", "html"))
+    try:
+        table.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise TrimtabError(f"Could not make the folder {table.parent}: {error.strerror}.") from error
+    result.to_csv(table)
+    result.plot(plot)
+    print(json.dumps(result.summary()) if as_json else result)
+    typer.echo(printable(f"Wrote {table} and {plot}."), err=True)
+
+
+def _duration(seconds: float) -> str:
+    for unit, length in (("d", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= length:
+            return f"{seconds / length:.3g} {unit}"
+    return f"{seconds:g} s"

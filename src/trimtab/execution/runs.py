@@ -1,0 +1,66 @@
+"""A run folder that holds both the agent and its problem, so that a backtest needs nothing else."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import trimtab as tt
+from trimtab.errors import TrimtabError
+from trimtab.execution.problem import ExecutionProblem
+from trimtab.storage import load_tree, save_tree
+
+PROBLEM = "execution.safetensors"
+STEPS = 600_000
+
+
+def train_agent(
+    problem: ExecutionProblem,
+    run_dir: Path,
+    *,
+    steps: int | None = None,
+    resume: bool = False,
+    **settings: Any,
+) -> None:
+    """Train PPO, validating as it goes. `settings` are the trainer's."""
+    stored, state = run_dir / PROBLEM, problem.state_dict()
+    if stored.exists() and not resume:
+        raise TrimtabError(f"{run_dir} already holds a run. Add --resume to go on with it, or change --out.")
+    if stored.exists() and (changed := _differences(load_tree(stored), state)):
+        raise TrimtabError(
+            f"{run_dir} was started with other {', '.join(changed)}. Put them back, or change --out."
+        )
+    # Chosen on validation dates only.
+    algorithm = tt.PPO(
+        gamma=1.0,
+        rollout_steps=260,
+        minibatch_size=520,
+        epochs=4,
+        learning_rate=tt.Linear(2e-3, 1e-4, STEPS),
+    )
+    options = {"num_envs": 16, "validate_every": 10, "checkpoint_seconds": 10} | settings
+    with tt.Trainer(problem.task(), algorithm, run_dir=run_dir, resume=resume, **options) as trainer:
+        save_tree(stored, state)
+        trainer.fit(steps or STEPS)
+
+
+def load_agent(run_dir: Path) -> tuple[ExecutionProblem, Any]:
+    """The problem, and the policy that did best on its validation dates."""
+    if not (run_dir / PROBLEM).is_file():
+        raise TrimtabError(f"{run_dir} was not written by 'trimtab execution train': it has no {PROBLEM}.")
+    problem = ExecutionProblem.from_state_dict(load_tree(run_dir / PROBLEM))
+    return problem, tt.load_policy(run_dir, checkpoint="best")
+
+
+def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """The options, or else the bars, in which two problems differ."""
+    before, after = (
+        state["rules"] | {k: state[k] for k in ("val_from", "test_from")} for state in (old, new)
+    )
+    options = [
+        f"--{name.replace('_', '-')} ({value})" for name, value in before.items() if value != after[name]
+    ]
+    same_bars = all(
+        np.array_equal(old["market"][k], new["market"][k]) for k in ("symbols", "days", "volumes")
+    )
+    return options or ([] if same_bars else ["bars"])
