@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from trimtab.cli import execution, experiments, runs
+from trimtab.cli import check, deployment, execution, experiments, runs
 from trimtab.errors import TrimtabError, printable
 
 app = typer.Typer(
@@ -19,6 +19,9 @@ app = typer.Typer(
 app.command()(runs.train)
 app.command()(runs.resume)
 app.command("eval")(runs.evaluate)
+app.command()(deployment.watch)
+app.command()(deployment.export)
+app.command()(check.check)
 app.command()(experiments.sweep)
 app.command()(experiments.report)
 app.add_typer(execution.app, name="execution")

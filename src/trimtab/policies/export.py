@@ -46,6 +46,18 @@ def export_onnx(policy: "Policy", path: Path) -> None:
     write_atomically(path, model)
 
 
+def signature(path: Path) -> str:
+    """A line for each input and output of an ONNX file."""
+    session = _session(path.read_bytes())
+    ports = [("input ", port) for port in session.get_inputs()]
+    ports += [("output", port) for port in session.get_outputs()]
+    width = max(len(port.name) for _, port in ports)
+    return "\n".join(
+        f"  {side}  {port.name:{width}}  {port.type[len('tensor(') : -1]}[{', '.join(map(str, port.shape))}]"
+        for side, port in ports
+    )
+
+
 class _Graph(nn.Module):
     """The policy with flat, named inputs and outputs. Each attribute maps ONNX names to the policy's."""
 

@@ -1,0 +1,145 @@
+"""Evaluation episodes, shown in a window or recorded."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Generator
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from trimtab.envs.task import Task
+from trimtab.errors import TrimtabError, import_extra, missing_extra
+from trimtab.policies.policy import Policy
+from trimtab.training.evaluation import Report, evaluate
+
+# Viewers slow a GIF of over 50 frames a second right down. A palette for each frame lets ffmpeg stream.
+_GIF = "fps='min(source_fps,50)',split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"
+_EVEN_SIZE = "pad=ceil(iw/2)*2:ceil(ih/2)*2"
+_FORMATS = {
+    ".gif": ("gif", "pal8", _GIF),
+    ".mp4": ("libx264", "yuv420p", _EVEN_SIZE),
+    ".webm": ("libvpx-vp9", "yuv420p", _EVEN_SIZE),
+}
+
+
+def show(policy: Policy, task: Task, **plan: Any) -> Report:
+    """Play in a window. `plan` holds arguments of `evaluate`."""
+    if _headless() and "SDL_VIDEODRIVER" not in os.environ:
+        raise TrimtabError("There is no display for a window. Record instead, with --out agent.gif")
+
+    def in_window(env: gym.Env) -> gym.Env:
+        return env if env.render_mode == "human" else gym.wrappers.HumanRendering(env)
+
+    return _play(policy, task, ("human", "rgb_array"), in_window, plan)
+
+
+def record(policy: Policy, task: Task, path: Path, **plan: Any) -> Report:
+    """Play into a GIF or a video. The file appears only when it is whole."""
+    if path.suffix.lower() not in _FORMATS:
+        raise TrimtabError(f"Cannot record to {path}: its name must end in one of {', '.join(_FORMATS)}.")
+    import_extra("imageio_ffmpeg", "video")
+    if _headless():
+        os.environ.setdefault("MUJOCO_GL", "egl")  # Its default needs a display even to draw off screen.
+    try:
+        with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as aside:
+            partial = Path(aside, "recording" + path.suffix.lower()).absolute()
+            report = _play(policy, task, ("rgb_array",), lambda env: _Recorder(env, partial), plan)
+            partial.replace(path)
+    except OSError as error:
+        reason = error.strerror or str(error).strip().partition("\n")[0]
+        raise TrimtabError(f"Could not write {path}: {reason}.") from error
+    return report
+
+
+def _headless() -> bool:
+    return sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"))
+
+
+def _play(
+    policy: Policy,
+    task: Task,
+    modes: tuple[str, ...],
+    wrap: Callable[[gym.Env], gym.Env],
+    plan: dict[str, Any],
+) -> Report:
+    drawn = Task(lambda: wrap(_drawing(task, modes)), **task.splits)  # type: ignore[arg-type]
+    try:
+        return evaluate(policy, drawn, num_envs=1, **plan)
+    except gym.error.DependencyNotInstalled as error:
+        raise missing_extra("Drawing this environment", "video") from error
+
+
+def _drawing(task: Task, modes: tuple[str, ...]) -> gym.Env:
+    """The task's environment, in one of these render modes."""
+    env = task.make()
+    if not isinstance(env, gym.Env):
+        task.release(env)
+        raise TrimtabError("A VectorEnv cannot be watched. Name a single environment with --env.")
+    if env.render_mode in modes:
+        return env
+    offered = [mode for mode in modes if mode in env.metadata.get("render_modes", ())]
+    task.release(env)
+    if not offered:
+        raise TrimtabError(
+            "This environment draws no pictures. It needs 'rgb_array' in metadata['render_modes'], a "
+            "render_mode argument, and a render method that returns an image."
+        )
+    try:
+        return Task(task.make_env, env_args=task.env_args | {"render_mode": offered[0]}).make()
+    except TypeError as error:
+        raise TrimtabError(
+            f"To be watched, the environment's function must take render_mode: {error}."
+        ) from error
+
+
+class _Recorder(gym.Wrapper):
+    """Streams each frame to ffmpeg, so that a long episode takes no memory."""
+
+    def __init__(self, env: gym.Env, path: Path) -> None:
+        super().__init__(env)
+        self.path = path
+        self.shape: tuple[int, ...] | None = None
+        self.encoder: Generator[None, Any, None] | None = None
+
+    def reset(self, **arguments: Any) -> Any:
+        result = self.env.reset(**arguments)
+        self._capture()
+        return result
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        self._capture()
+        return result
+
+    def _capture(self) -> None:
+        frame = np.ascontiguousarray(self.env.render())
+        self.shape = self.shape or (*frame.shape[:2], 3)
+        if frame.ndim != 3 or frame.shape != self.shape or frame.dtype != np.uint8:
+            raise TrimtabError(
+                f"render must return uint8 images [height, width, 3] of one size, not {frame.dtype} {frame.shape}."
+            )
+        if self.encoder is None:
+            from imageio_ffmpeg import write_frames
+
+            codec, pixels, filters = _FORMATS[self.path.suffix]
+            self.encoder = write_frames(
+                str(self.path),
+                (frame.shape[1], frame.shape[0]),
+                fps=self.metadata.get("render_fps") or 30,
+                codec=codec,
+                pix_fmt_out=pixels,
+                quality=None,
+                macro_block_size=1,
+                ffmpeg_log_level="error",
+                output_params=["-vf", filters],
+            )
+            self.encoder.send(None)
+        self.encoder.send(frame)
+
+    def close(self) -> None:
+        if self.encoder is not None:
+            self.encoder.close()
+        super().close()

@@ -1,0 +1,130 @@
+import time
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from trimtab.envs import check
+from trimtab.envs.task import Task
+from trimtab.spaces import NonTensor
+
+
+@pytest.fixture(autouse=True)
+def few_steps(monkeypatch):
+    monkeypatch.setattr(check, "STEPS", 200)
+
+
+def findings(make_env, verdict, **arguments):
+    found = check.check_task(Task(make_env, **arguments))
+    return {f.topic: f.text for f in found if f.verdict == verdict}
+
+
+class Walk(gym.Env):
+    observation_space = spaces.Box(-np.inf, np.inf, (2,))
+    action_space = spaces.Discrete(2)
+    scale, length = 1, 7
+
+    def observe(self):
+        return self.scale * self.np_random.standard_normal(2, np.float32)
+
+    def reward(self):
+        return self.scale
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.t += 1
+        return self.observe(), self.reward(), self.t == self.length, False, {}
+
+
+def variant(**members):
+    return type("Variant", (Walk,), members)
+
+
+class Strict(Walk):
+    observation_space = spaces.Dict(
+        action_mask=spaces.MultiBinary(8), label=spaces.Text(4), extra=NonTensor()
+    )
+    action_space = spaces.Dict(
+        a=spaces.Discrete(4, start=3), b=spaces.Box(0, np.inf, (1,)), c=spaces.MultiBinary(2)
+    )
+
+    def observe(self):
+        mask = np.array([*np.roll([1, 0, 0, 0], self.t), 0, 1, 1, 0], np.int8)
+        return {"action_mask": mask, "label": self.scenario, "extra": {"t": self.t}}
+
+    def reset(self, *, seed=None, options=None):
+        self.scenario = options["scenario"]
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        assert action in self.action_space
+        assert (action["a"], *action["c"]) == (3 + self.t % 4, 1, 0)
+        return super().step(action)
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1", "Taxi-v4", "Blackjack-v1"])
+def test_sound_environments_have_no_fault(name):
+    assert findings(name, "fault") == {}
+
+
+def test_masks_scenarios_and_text_are_respected():
+    passed = findings(Strict, "ok", test=["a", "b"])
+    assert {"Steps", "Gymnasium", "Seeds", "Action mask", "Field label", "Field extra"} <= set(passed)
+
+
+def test_a_vector_environment_is_told_what_it_needs_to_resume():
+    def make():
+        return gym.make_vec("CartPole-v1", 3, "sync")
+
+    assert findings(make, "fault") == {}
+    assert "state_dict" in findings(make, "advice")["Seeds"]
+
+
+def test_an_ignored_seed_is_a_fault_unless_disclaimed():
+    unseeded = variant(reward=lambda self: np.random.default_rng().random())
+    assert "the reward differs" in findings(unseeded, "fault")["Seeds"]
+    assert findings(unseeded, "fault", replayable=False) == {}
+
+
+def test_state_that_outlives_an_episode_is_found_and_state_dict_cures_it():
+    def reward(self):
+        self.total += 1
+        return self.total // 20
+
+    assert "outlives an episode" in findings(variant(total=0, reward=reward), "fault")["Seeds"]
+    cured = variant(
+        total=0,
+        reward=reward,
+        state_dict=lambda self: {"total": self.total, "t": self.t},
+        load_state_dict=lambda self, state: vars(self).update(state),
+    )
+    assert findings(cured, "fault") == {}
+
+
+@pytest.mark.parametrize(
+    ("members", "topic", "message"),
+    [
+        ({"reward": lambda self: np.nan if self.t == 5 else 0}, "Steps", "step 5: reward is nan"),
+        ({"observe": lambda self: np.zeros(1)}, "Steps", "has shape (1,)"),
+        ({"reward": lambda self: 1 / 0}, "Steps", "ZeroDivisionError in test_check.py"),
+        ({"observation_space": spaces.Box(5, 6, (2,))}, "Gymnasium", "not within the observation space"),
+    ],
+)
+def test_a_fault_is_named(members, topic, message):
+    assert message in findings(variant(**members), "fault")[topic]
+
+
+def test_scales_endless_episodes_and_slowness_get_advice(monkeypatch):
+    monkeypatch.setattr(check, "STEPS", 20)
+    advice = findings(variant(scale=5000, length=None), "advice")
+    assert "Normalize" in advice["Observation"]
+    assert "TimeLimit" in advice["Episodes"]
+    assert "multiply them by about 0.0002" in findings(variant(scale=5000), "advice")["Reward"]
+    idle = findings(variant(reward=lambda self: time.sleep(0.001) or 0), "advice")
+    assert "no reward" in idle["Reward"]
+    assert "--workers" in idle["Speed"]
