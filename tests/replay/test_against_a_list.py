@@ -43,9 +43,9 @@ class World:
         self.clock += 1
         return self.clock
 
-    def cut(self):
+    def cut(self, envs):
         for env, steps in enumerate(self.steps):
-            if not steps:
+            if not steps or env not in envs:
                 continue
             steps[-1]["truncated"] |= not steps[-1]["terminated"]
             self.frames[env], self.resetting[env] = [self.tick()] * 4, False
@@ -131,8 +131,9 @@ def test_rollouts_cuts_saves_and_loads(seed, tmp_path, monkeypatch):
         replay.add(*rollout, middle, rows)
         for _ in range(2):
             if rng.random() < 0.2:
-                world.cut()
-                replay.cut()
+                envs = np.flatnonzero(rng.random(num_envs) < 0.7)
+                world.cut(envs)
+                replay.cut(envs)
             if rng.random() < 0.3:
                 state = replay.save(tmp_path)
                 if rng.random() < 0.5:
@@ -158,7 +159,7 @@ def test_the_stand_alone_buffer_notices_cuts_itself(seed):
         parts = []
         for _ in range(2):
             if rng.random() < 0.3:
-                world.cut()
+                world.cut([0])
             inputs, finals, actions, *rest = world.rollout(int(rng.integers(1, 5)))
             parts.append(
                 [{name: array[:-1] for name, array in inputs.items()}, finals, actions["action"], *rest]
@@ -221,7 +222,7 @@ def test_a_save_writes_only_what_is_new_and_older_saves_survive(tmp_path):
         replay.load(states[-1], tmp_path)
     replay.load(states[-2], tmp_path)
     np.testing.assert_equal(vars(contents(replay)), vars(expected[-2]))
-    replay.cut()
-    world.cut()
+    replay.cut([0, 1])
+    world.cut([0, 1])
     replay.add(*world.rollout(20), 0, 20)
     assert Replay.files(replay.save(tmp_path))[-1] not in Replay.files(states[-1])

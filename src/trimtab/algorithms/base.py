@@ -127,8 +127,8 @@ class Learner(nn.Module):
         """Learn from these rows of a rollout."""
         raise NotImplementedError
 
-    def episodes_cut(self) -> None:
-        """The next rollout does not continue the last: a resume had to start fresh episodes."""
+    def episodes_cut(self, envs: Sequence[int]) -> None:
+        """In these environments the next rollout does not continue the last: they start fresh episodes."""
 
     def optimizer(self, module: nn.Module, prefix: str, eps: float = 1e-8) -> Adam:
         return Adam(

@@ -1,6 +1,6 @@
 """What on-policy algorithms share: reward scaling, values, and minibatches of a rollout."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -78,8 +78,8 @@ class OnPolicyLearner(Learner):
         self.returns = Statistics(())
         self.register_buffer("discounted", torch.zeros(context.num_envs, dtype=torch.float64))
 
-    def episodes_cut(self) -> None:
-        self.discounted.zero_()
+    def episodes_cut(self, envs: Sequence[int]) -> None:
+        self.discounted[list(envs)] = 0
 
     def rewards(self, rollout: Rollout) -> np.ndarray:
         """The rewards to learn from, in float32. Call it once for each rollout."""

@@ -14,6 +14,13 @@ if TYPE_CHECKING:
 ALGORITHMS = {
     "ppo": "PPO",
     "a2c": "A2C",
+    "reinforce": "Reinforce",
+    "sarsa": "SARSA",
+    "dqn": "DQN",
+    "ddpg": "DDPG",
+    "td3": "TD3",
+    "sac": "SAC",
+    "redq": "REDQ",
 }
 PRESETS = Path(__file__).parent / "presets"
 

@@ -1,5 +1,6 @@
 """Replay as the learners use it: a ring and its sampler, on plain arrays, with nothing checked twice."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,22 +31,25 @@ class Replay:
         valid: np.ndarray,
         start: int,
         stop: int,
-    ) -> None:
-        """Store the valid steps in rows [start, stop) of a rollout.
+    ) -> int:
+        """Store the valid steps in rows [start, stop) of a rollout, and return their number.
 
         Arrays are [T, N, ...]. `inputs` has one row more, and after an episode's end holds the next episode's
         first observation; the last one is in `finals`. Each call goes on where the one before stopped.
         """
-        stride = self.ring.steps_per_env
+        stride, added = self.ring.steps_per_env, 0
         for row in range(start, stop, stride):
             end = min(row + stride, stop)
             indices = self.ring.add(inputs, finals, actions, rewards, terminated, truncated, valid, row, end)
             self.sampler.added(indices)
-            self._empty = self._empty and len(indices) == 0
+            added += len(indices)
+        self._empty = self._empty and not added
+        return added
 
-    def cut(self) -> None:
-        """Every environment starts a fresh episode: the steps stored last count as truncated."""
-        self.ring.cut(self.ring.open_ends()[1])
+    def cut(self, envs: Sequence[int]) -> None:
+        """These environments start fresh episodes: the steps that they stored last count as truncated."""
+        in_mid_episode, slots = self.ring.open_ends()
+        self.ring.cut(slots[np.isin(in_mid_episode, envs)])
 
     def sample(self, rng: np.random.Generator, batch: Batch) -> None:
         """Fill a batch made by `ring.allocate`."""

@@ -114,7 +114,7 @@ class OnlineTraining:
                 )
         self.steps, self.episodes = state["steps"], state["episodes"]
         if fresh := self.workers.load_state_dict(state["workers"]):
-            self.learner.episodes_cut()
+            self.learner.episodes_cut(list(fresh))
             notify(
                 f"Resumed with fresh episodes in {len(fresh)} of {self.num_envs} environments, because "
                 f"{next(iter(fresh.values()))}. All else is restored, but the run will not match an "
