@@ -1,5 +1,6 @@
 """Reinforcement learning in PyTorch: fast, checked, and exactly resumable."""
 
+import gc
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +29,7 @@ _HOMES = {
     "PreviousReward": "policies.history",
     "Algorithm": "algorithms.base",
     "PPO": "algorithms.ppo",
+    "IMPALA": "algorithms.impala",
     "A2C": "algorithms.a2c",
     "Reinforce": "algorithms.reinforce",
     "SARSA": "algorithms.sarsa",
@@ -36,10 +38,14 @@ _HOMES = {
     "TD3": "algorithms.td3",
     "SAC": "algorithms.sac",
     "REDQ": "algorithms.redq",
+    "BC": "algorithms.bc",
+    "CQL": "algorithms.cql",
+    "IQL": "algorithms.iql",
     "Callback": "training.callbacks",
     "EarlyStopping": "training.callbacks",
     "Report": "training.evaluation",
     "evaluate": "training.evaluation",
+    "record_dataset": "training.recording",
     "load_policy": "training.run_folder",
     "Trainer": "training.trainer",
 }
@@ -52,7 +58,14 @@ if TYPE_CHECKING:
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'trimtab' has no attribute '{name}'")
-    globals()[name] = getattr(importlib.import_module(f"trimtab.{_HOMES[name]}"), name)
+    # Importing PyTorch makes many objects and little garbage, and the search for it slows start-up.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        globals()[name] = getattr(importlib.import_module(f"trimtab.{_HOMES[name]}"), name)
+    finally:
+        if collecting:
+            gc.enable()
     return globals()[name]
 
 

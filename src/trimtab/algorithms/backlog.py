@@ -1,5 +1,6 @@
 """For on-policy algorithms whose target for a step depends on steps of a later rollout."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -61,11 +62,12 @@ class BacklogLearner(OnPolicyLearner):
         (every_row,) = self.minibatches(rollout)
         return {name: self.tensor(column) for name, column in batch.items()} | {"#rows": every_row}
 
-    def episodes_cut(self) -> None:
-        super().episodes_cut()
+    def episodes_cut(self, envs: Sequence[int]) -> None:
+        super().episodes_cut(envs)
         if self.held:
             # The rest of these episodes will never come, so their steps have no target.
             lost = np.arange(len(self.held["#valid"]))[:, None] >= self.finished()
+            lost &= np.isin(np.arange(len(self.used)), envs)
             self.held["#valid"] &= ~lost
             self.held["#terminated"] |= lost
 

@@ -16,11 +16,15 @@ ALGORITHMS = {
     "a2c": "A2C",
     "reinforce": "Reinforce",
     "sarsa": "SARSA",
+    "impala": "IMPALA",
     "dqn": "DQN",
     "ddpg": "DDPG",
     "td3": "TD3",
     "sac": "SAC",
     "redq": "REDQ",
+    "bc": "BC",
+    "cql": "CQL",
+    "iql": "IQL",
 }
 PRESETS = Path(__file__).parent / "presets"
 

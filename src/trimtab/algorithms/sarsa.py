@@ -1,12 +1,15 @@
 """Semi-gradient SARSA(λ) (Rummery and Niranjan, 1994; Sutton and Barto, 2018, chapters 10 and 12)."""
 
+from typing import Literal
+
 import numpy as np
 import torch
 from gymnasium import spaces
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, model_validator
 
 from trimtab.algorithms.backlog import BacklogLearner
 from trimtab.algorithms.base import Context
+from trimtab.algorithms.off_policy import require_fraction
 from trimtab.algorithms.on_policy import OnPolicy
 from trimtab.collect.actor import Exploration
 from trimtab.compute.schedules import Linear, Scheduled, value_at
@@ -26,10 +29,17 @@ class SARSA(OnPolicy):
     """Steps in each environment for each iteration, and so for each update."""
     td_lambda: float = Field(0.8, ge=0, le=1)
     """0 is one-step SARSA; 1 uses the rewards up to the rollout's end."""
+    exploration: Literal["epsilon_greedy", "boltzmann"] = "epsilon_greedy"
+    """Explore with a random action now and then, or by a softmax over the values."""
     epsilon: Scheduled = Linear(1.0, 0.05, 50_000)
-    """The probability of a random action."""
-    temperature: Scheduled | None = None
-    """If given, explore by a softmax over the action values at this temperature, instead of by epsilon."""
+    """With epsilon-greedy exploration, the chance of a random legal action."""
+    temperature: Scheduled = Linear(1.0, 0.05, 50_000)
+    """With Boltzmann exploration, the softmax's temperature, in units of (scaled) return."""
+
+    @model_validator(mode="after")
+    def _check_epsilon(self) -> "SARSA":
+        require_fraction("epsilon", self.epsilon)
+        return self
 
     def build(self, context: Context) -> "SARSALearner":
         if not isinstance(actions := context.interface.action_space, spaces.Discrete):
@@ -41,10 +51,8 @@ class SARSALearner(BacklogLearner):
     settings: SARSA
 
     def __init__(self, settings: SARSA, context: Context) -> None:
-        greedy = settings.temperature is None
-        policy = settings.make_policy(context, discrete="epsilon_greedy" if greedy else "boltzmann")
-        super().__init__(settings, context, policy)
-        self.level = "epsilon" if greedy else "temperature"
+        super().__init__(settings, context, settings.make_policy(context, discrete=settings.exploration))
+        self.level = "epsilon" if settings.exploration == "epsilon_greedy" else "temperature"
         self.step = self.compiled("update", self.update)
 
     def exploration(self, steps: int) -> Exploration:
@@ -86,4 +94,4 @@ class SARSALearner(BacklogLearner):
         error = q.gather(-1, batch["#sample"].long()).squeeze(-1) - batch["#target"]
         # A row that does not count may hold a masked value, whose square is infinite.
         loss = batch["#weight"].dot(torch.where(batch["#weight"] > 0, error, 0.0).square())
-        return {"loss/q": loss, "train/gradient_norm": self.adam.step(loss, batch["#learning_rate"])}
+        return {"loss/value": loss, "train/gradient_norm": self.adam.step(loss, batch["#learning_rate"])}

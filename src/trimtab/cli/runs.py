@@ -37,6 +37,9 @@ def train(
         str | None, Argument(metavar="ENV_OR_TOML", help="A Gymnasium id, module:function, or settings file.")
     ] = None,
     algo: Annotated[str | None, Option(help="The algorithm.  [default: ppo]")] = None,
+    dataset: Annotated[
+        str | None, Option(metavar="ID_OR_PATH", help="Learn offline, from a Minari data set or .npz file.")
+    ] = None,
     preset: Annotated[bool, Option("--preset", help="Start from the tuned settings for this id.")] = False,
     steps: Steps = None,
     seed: Annotated[int | None, Option(help="The run's seed.  [default: 0]")] = None,
@@ -54,18 +57,20 @@ def train(
     from trimtab.algorithms import registry
     from trimtab.training.config import override, read_toml
 
-    if env is None:
+    if env is None and dataset is None:
         raise TrimtabError("Say what to train on, as in: trimtab train CartPole-v1")
-    from_file = env.lower().endswith(".toml") or Path(env).is_file()
+    from_file = env is not None and (env.lower().endswith(".toml") or Path(env).is_file())
+    if dataset is not None and Path(dataset).exists():
+        dataset = str(Path(dataset).absolute())  # So that the run resumes from any working directory.
     flags = {"algorithm": algo, "steps": steps, "seed": seed, "num_envs": num_envs, "workers": workers}
-    flags |= {"backend": backend, "compile": compile}
+    flags |= {"backend": backend, "compile": compile, "dataset": dataset}
     settings = override(
-        read_toml(env) if from_file else {"env": env},
+        read_toml(str(env)) if from_file else {"env": env},
         {key: value for key, value in flags.items() if value is not None}
         | assignments(env_arg, "env_args.")
         | assignments(changes),
     )
-    name, env_name = str(settings["algorithm"].get("name", "ppo")).lower(), str(settings.get("env", ""))
+    name, env_name = str(settings["algorithm"].get("name", "ppo")).lower(), str(settings.get("env") or "")
     if preset:
         tuned = registry.preset(name, env_name)
         settings = tuned | settings | {"algorithm": tuned["algorithm"] | settings["algorithm"]}
@@ -88,6 +93,13 @@ def resume(
     flags = {"steps": steps, "backend": backend, "compile": compile}
     given = {key: value for key, value in flags.items() if value is not None} | assignments(changes)
     settings = stored_settings(run_dir, env)
+    # A cluster can run code on its driver, so a stranger's folder must not choose one.
+    address = settings.pop("ray_address", "none")
+    if address != "none" and "ray_address" not in given and given.get("backend", "ray") == "ray":
+        raise TrimtabError(
+            f"This run names a Ray cluster. Go on here with --backend auto, or, if you trust that cluster, "
+            f"add: --set ray_address={address}"
+        )
     _fit(override(settings, given) if given else settings, run_dir, resume=True)
 
 
@@ -192,4 +204,6 @@ def _fit(settings: dict[str, Any], run_dir: Path, resume: bool) -> None:
         except (KeyboardInterrupt, SystemExit):
             say(f"Stopped. Continue with: trimtab resume {run_dir}{again}")
             raise
+    if config.env is None:
+        again = " --env ENV"
     say(f"Saved in {run_dir} after {trainer.steps:,} steps. Evaluate with: trimtab eval {run_dir}{again}")

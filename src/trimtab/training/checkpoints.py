@@ -15,6 +15,7 @@ from trimtab.policies.policy import Policy, load_weights
 from trimtab.spaces.batches import space_from_data
 from trimtab.storage import check_storable, save_tree
 from trimtab.training.config import has_state, read_toml, refuse_changes, write_toml
+from trimtab.training.offline import OfflineTraining
 from trimtab.training.online import OnlineTraining
 from trimtab.training.outputs import Outputs, by_name
 from trimtab.training.run_folder import BEST, CONFIG, RunFolder, stored_policy
@@ -30,7 +31,7 @@ class Checkpoints:
         self,
         trainer: "Trainer",
         folder: RunFolder | None,
-        training: OnlineTraining,
+        training: OnlineTraining | OfflineTraining,
         outputs: Outputs,
         compute: Compute,
     ) -> None:

@@ -8,7 +8,7 @@ from pathlib import PurePath
 from typing import Any, ClassVar, Literal
 
 import numpy as np
-from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from trimtab.algorithms.base import Algorithm
 from trimtab.algorithms.registry import ALGORITHMS, algorithm_class
@@ -39,6 +39,10 @@ class RunConfig(Settings):
     safe_to_change: ClassVar[tuple[str, ...]] = (
         "steps",
         "backend",
+        "worker_timeout",
+        "max_restarts",
+        "ray_address",
+        "worker_resources",
         "device",
         "writers",
         "progress",
@@ -48,12 +52,15 @@ class RunConfig(Settings):
         "checkpoint_seconds",
         "keep_checkpoints",
         "initial_weights",
+        "dataset",  # It may move: its contents are checked.
     )
 
     env: Any = None
     """A Gymnasium id or "module:function"; in Python, the `task` argument."""
+    dataset: Any = None
+    """For BC, CQL and IQL: a Minari data set, id or folder, a dict of arrays, or an .npz file."""
     steps: PositiveInt | None = None
-    """The budget in environment steps; in Python, the argument of `fit`."""
+    """The budget in environment steps (offline, in updates); in Python, the argument of `fit`."""
     seed: NonNegativeInt = Field(0, lt=2**63)
     """Every random stream of the run derives from it."""
     num_envs: PositiveInt | None = Field(None, le=65_536)
@@ -61,7 +68,15 @@ class RunConfig(Settings):
     workers: PositiveInt = 1
     """How many collectors share the environments."""
     backend: Literal["auto", "inline", "process", "ray"] = "auto"
-    """Where workers run. "auto" is inline for one worker and processes for more."""
+    """Where workers run. "auto" is inline for one worker and processes for more, or Ray given an address."""
+    worker_timeout: float = Field(600.0, gt=0, le=1e6)
+    """A worker that takes more seconds than this for one rollout counts as hung, and is restarted."""
+    max_restarts: NonNegativeInt = 3
+    """How many times in a row a worker that died or hung is restarted before the run stops."""
+    ray_address: str | None = None
+    """The Ray cluster to join, as "host:port" or "auto". By default, a local Ray is started."""
+    worker_resources: dict[str, NonNegativeFloat] = Field(default_factory=dict)
+    """What each Ray worker reserves, such as {"CPU": 1, "GPU": 0.25}. By default, nothing."""
     device: str = "cpu"
     """The PyTorch device that learns."""
     threads: PositiveInt = Field(1, le=1024)
@@ -129,6 +144,7 @@ class RunConfig(Settings):
         names = {writer: name for name, writer in WRITERS.items()}
         values = {key: getattr(self, key) for key in type(self).model_fields} | {
             "algorithm": {"name": name if built_in else marker(kind)} | settings,
+            "dataset": marker(self.dataset) if isinstance(self.dataset, Mapping) else self.dataset,
             "env_args": {key: "None" if value is None else value for key, value in self.env_args.items()},
             "transforms": [_marked(transform_to_data(transform)) for transform in self.transforms],
             "writers": [names.get(type(writer), writer) for writer in self.writers],

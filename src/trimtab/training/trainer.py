@@ -12,10 +12,11 @@ from typing import Any, Literal, Self
 import torch
 
 from trimtab.algorithms.base import Algorithm
+from trimtab.algorithms.offline import Offline
 from trimtab.compute.scope import torch_scope
 from trimtab.compute.step import Compute
 from trimtab.envs.rollout import Rollout
-from trimtab.envs.task import as_task
+from trimtab.envs.task import Task, as_task
 from trimtab.errors import TrimtabError, printable
 from trimtab.metrics.metrics import Metrics
 from trimtab.policies.policy import Policy
@@ -25,6 +26,7 @@ from trimtab.training.checkpoints import Checkpoints, start_from
 from trimtab.training.config import RunConfig
 from trimtab.training.evaluation import Report, run_evaluation
 from trimtab.training.interrupts import Interrupts
+from trimtab.training.offline import OfflineTraining
 from trimtab.training.online import OnlineTraining
 from trimtab.training.outputs import Outputs
 from trimtab.training.run_folder import RunFolder, usable_device
@@ -79,9 +81,10 @@ class Trainer:
         )
         for callback in config.callbacks:
             _check_callback(callback)
-        self.task = as_task(task, config.env_args)
-        if config.fast_dev_run:
-            self.task = self.task.first(config.fast_dev_run)
+        self._offline = isinstance(algorithm, Offline) or config.dataset is not None
+        self._task = None if self._offline and task is None else as_task(task, config.env_args)
+        if config.fast_dev_run and self._task:
+            self._task = self._task.first(config.fast_dev_run)
             can_validate = "val" in self.task.splits or not self.task.splits
             config = config.replace(validate_every=1 if can_validate else None)
         if config.validate_every and self.task.splits:
@@ -101,7 +104,12 @@ class Trainer:
             if folder:
                 resources.callback(folder.close)
             with self._scope("build"):
-                self._training = OnlineTraining(config, self.task, self._compute, self.metrics, self.run_dir)
+                shared = (self._compute, self.metrics, self.run_dir)
+                self._training = (
+                    OfflineTraining(config, self._task, *shared)
+                    if self._offline
+                    else OnlineTraining(config, self.task, *shared)
+                )
             resources.callback(self._training.close)
             self.config = config.replace(num_envs=self._training.num_envs)
             self._outputs = Outputs(config.writers, self.run_dir, config.progress)
@@ -121,6 +129,12 @@ class Trainer:
         settings = {name: getattr(config, name) for name in config.model_fields_set} | changes
         settings["callbacks"] = (*config.callbacks, *changes.get("callbacks", ()))
         return cls(settings.pop("env", None), run_dir=run_dir, resume=resume, **settings)
+
+    @property
+    def task(self) -> Task:
+        if self._task is None:
+            raise TrimtabError("This run has a data set but no environment to evaluate in. Give it a task.")
+        return self._task
 
     @property
     def policy(self) -> Policy:
@@ -158,7 +172,7 @@ class Trainer:
             limits = (
                 (self.steps, steps),
                 (self.iteration, iterations),
-                (self.episodes, self.config.fast_dev_run),
+                (self.iteration if self._offline else self.episodes, self.config.fast_dev_run),
             )
             return self.should_stop or any(limit is not None and count >= limit for count, limit in limits)
 

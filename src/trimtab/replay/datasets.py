@@ -1,0 +1,236 @@
+"""Recorded experience for offline learning: a Minari data set or plain arrays, checked and in one form."""
+
+import hashlib
+import os
+import re
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from trimtab.envs.interface import Interface
+from trimtab.envs.masks import MASK
+from trimtab.errors import TrimtabError, did_you_mean, import_extra, notify
+from trimtab.replay.columns import inferred_space, read_column, read_fields, read_masks
+from trimtab.spaces.layout import Arrays, Layout
+
+MINARI_ID = re.compile(r"([\w-]+/)*[\w-]+-v\d+")
+COLUMNS = (
+    *("observations", "actions", "rewards", "next_observations", "terminated", "truncated"),
+    *("action_masks", "next_action_masks", "observation_space", "action_space"),
+)
+# Minari's and D4RL's words, and ours in the singular.
+SYNONYMS = {
+    "terminations": "terminated",
+    "terminals": "terminated",
+    "truncations": "truncated",
+    "timeouts": "truncated",
+} | {name.removesuffix("s"): name for name in COLUMNS}
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Steps in chains, which are usually episodes. A chain of n steps has n + 1 observations in a row."""
+
+    observation_space: spaces.Space
+    action_space: spaces.Space
+    observations: Arrays
+    """[steps + chains, ...] by numeric field, with MASK if masks were recorded."""
+    actions: Arrays
+    """[steps, ...] by field. What follows is [steps] too."""
+    rewards: np.ndarray | None
+    terminated: np.ndarray
+    last: np.ndarray
+    """True at the last step of each chain."""
+    complete: np.ndarray
+    """False where a step's successor is needed, but was not recorded."""
+    ordered: bool = True
+    """Whether every chain starts an episode."""
+
+    @property
+    def rows(self) -> np.ndarray:
+        """Where each step's observation is. Its successor is in the next row."""
+        return _rows(self.last)
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        steps = (self.rewards, self.terminated, self.last, self.complete)
+        for array in (*self.observations.values(), *self.actions.values(), *steps):
+            if array is not None:
+                digest.update(np.ascontiguousarray(array).data)
+        return digest.hexdigest()
+
+
+def _rows(last: np.ndarray) -> np.ndarray:
+    return np.arange(len(last)) + np.cumsum(last) - last
+
+
+def load_dataset(source: Any, interface: Interface | None = None) -> Dataset:
+    """Read a dict of arrays, an .npz file, or a Minari data set, folder or local id.
+
+    The spaces are the environment's, given as `interface`, or else the data's own.
+    """
+    if isinstance(source, str | os.PathLike):
+        path = Path(source).expanduser()
+        source = _open_npz(path) if path.is_file() else _open_minari(source)
+    if isinstance(source, Mapping):
+        return _from_arrays(_named(source), interface)
+    if hasattr(source, "iterate_episodes"):
+        return _from_minari(source, interface)
+    raise TrimtabError(
+        "dataset takes a Minari data set, id or folder, a dict of arrays, or an .npz file, not a "
+        f"{type(source).__name__}."
+    )
+
+
+def _open_npz(path: Path) -> dict[str, Any]:
+    """Names like "observations/position" are the fields of a nested space."""
+    if not zipfile.is_zipfile(path):
+        raise TrimtabError(f"{path} is not a whole .npz file. For a Minari data set, give its folder.")
+    tree: dict[str, Any] = {}
+    try:
+        with np.load(path, allow_pickle=False) as file:
+            for name in file.files:
+                *parents, leaf = name.split("/")
+                node = tree
+                for parent in parents:
+                    node = node.setdefault(parent, {})
+                node[leaf] = file[name]
+    except (OSError, ValueError, TypeError, zipfile.BadZipFile) as error:
+        raise TrimtabError(
+            f"{path} cannot be read ({error}). Save arrays of numbers with np.savez."
+        ) from None
+    return tree
+
+
+def minari_folder(name: str | os.PathLike) -> Path:
+    """An id like "pendulum/expert-v0" names a folder in Minari's store; anything else is a path."""
+    path = Path(name).expanduser()
+    if isinstance(name, str) and MINARI_ID.fullmatch(name) and not path.exists():
+        return import_extra("minari.storage", "offline").get_dataset_path(name)
+    return path
+
+
+def _open_minari(name: str | os.PathLike) -> Any:
+    folder = minari_folder(name)
+    if not folder.exists():
+        hint = f" To fetch a published one: minari download {name}" if MINARI_ID.fullmatch(str(name)) else ""
+        raise TrimtabError(f"There is no data set at {folder}.{hint}")
+    minari = import_extra("minari", "offline")
+    data = folder / "data" if (folder / "data").is_dir() else folder
+    try:
+        metadata = minari.dataset.minari_storage.MinariStorage.read_raw_metadata(data)
+        # Without stored spaces, Minari would import and run whatever environment the file names.
+        if "observation_space" in metadata and "action_space" in metadata:
+            return minari.MinariDataset(data)
+    except (OSError, ValueError, KeyError, TypeError, AssertionError) as error:
+        raise TrimtabError(f"{folder} cannot be read as a Minari data set: {error}") from None
+    raise TrimtabError(
+        f"{folder} stores no spaces, so opening it runs its environment's code. If you trust it, pass "
+        "dataset=minari.load_dataset(...) in Python."
+    )
+
+
+def _from_minari(source: Any, interface: Interface | None) -> Dataset:
+    own = interface or source
+    observations, actions = Layout(own.observation_space), Layout(own.action_space, "action")
+    try:
+        episodes = [episode for episode in source.iterate_episodes() if len(episode.rewards)]
+    except (OSError, KeyError, ValueError) as error:
+        raise TrimtabError(f"The Minari data set is damaged: {error}") from None
+    if not episodes:
+        raise TrimtabError("The data set is empty.")
+    masked = all("action_mask" in (episode.infos or {}) for episode in episodes)
+    seen, done, columns = [], [], []
+    for episode in episodes:
+        steps, where = len(episode.rewards), f"episode {episode.id}'s "
+        seen.append(read_fields(where + "observations", episode.observations, observations, steps + 1))
+        if masked:
+            seen[-1][MASK] = read_masks(where + "action masks", episode.infos["action_mask"], steps + 1)
+        done.append(read_fields(where + "actions", episode.actions, actions, steps))
+        columns.append(
+            {
+                "rewards": read_column(where + "rewards", episode.rewards, steps, np.float32),
+                "terminated": read_column(where + "terminations", episode.terminations, steps, np.bool_),
+                "last": np.arange(steps) == steps - 1,
+                "complete": np.ones(steps, np.bool_),
+            }
+        )
+    return Dataset(observations.space, actions.space, joined(seen), joined(done), **joined(columns))  # type: ignore[arg-type]
+
+
+def joined(parts: list[Arrays]) -> Arrays:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def _named(source: Mapping[str, Any]) -> dict[str, Any]:
+    """The arrays under our names. One that is not ours is ignored, unless it looks like a slip."""
+    data: dict[str, Any] = {}
+    for key, value in source.items():
+        name = SYNONYMS.get(key, key)
+        if name in data:
+            raise TrimtabError(f"The data set gives '{name}' twice, once as '{key}'. Keep one.")
+        data[name] = value
+    missing = [name for name in COLUMNS[:8] if name not in data]
+    for key in data.keys() - COLUMNS:
+        if key in ("done", "dones") and "terminated" in missing:
+            raise TrimtabError(
+                f"The data set's '{key}' does not say how episodes ended. Give 'terminated' (nothing more "
+                "can be earned) and 'truncated' (cut by a time limit)."
+            )
+        notify(f"The data set's '{key}' is not used.{did_you_mean(str(key), missing)}")
+    needed = ["observations", "actions", *(["terminated"] if "rewards" in data else [])]
+    for name in (name for name in needed if name in missing):
+        raise TrimtabError(
+            f"The data set needs '{name}'. It has: {', '.join(map(str, source)) or 'nothing'}."
+        )
+    return data
+
+
+def _from_arrays(data: dict[str, Any], interface: Interface | None) -> Dataset:
+    def layout(root: str) -> Layout:
+        space = getattr(interface, f"{root}_space", data.get(f"{root}_space"))
+        return Layout(inferred_space(root, data[f"{root}s"]) if space is None else space, root)
+
+    def observed(prefix: str, steps: int | None) -> Arrays:
+        fields = read_fields(f"{prefix}observations", data[f"{prefix}observations"], observations, steps)
+        if "action_masks" in data:
+            if f"{prefix}action_masks" not in data:
+                raise TrimtabError("With next_observations, the data set needs next_action_masks too.")
+            size = len(next(iter(fields.values())))
+            fields[MASK] = read_masks(f"{prefix}action_masks", data[f"{prefix}action_masks"], size)
+        return fields
+
+    observations, actions = layout("observation"), layout("action")
+    now = observed("", None)
+    steps = len(next(iter(now.values())))
+    taken = read_fields("actions", data["actions"], actions, steps)
+    rewards = read_column("rewards", data["rewards"], steps, np.float32) if "rewards" in data else None
+    terminated, truncated = (
+        read_column(name, data.get(name, np.zeros(steps)), steps, np.bool_)
+        for name in ("terminated", "truncated")
+    )
+    ended = terminated | truncated
+    ended[-1] = True
+    last = ended.copy()
+    if "next_observations" in data:
+        following, complete = observed("next_", steps), np.ones(steps, np.bool_)
+        for name, array in now.items():
+            if array.shape != following[name].shape:
+                raise TrimtabError("The data set's action_masks and next_action_masks differ in shape.")
+            last[:-1] |= (following[name][:-1] != array[1:]).any(tuple(range(1, array.ndim)))
+    else:
+        following, complete = now, terminated | ~ended
+
+    rows, chains = _rows(last), {}
+    for name, array in now.items():
+        chains[name] = np.empty((steps + last.sum(), *array.shape[1:]), array.dtype)
+        chains[name][rows], chains[name][rows[last] + 1] = array, following[name][last]
+    ordered = bool((last == ended).all())
+    return Dataset(
+        observations.space, actions.space, chains, taken, rewards, terminated, last, complete, ordered
+    )
