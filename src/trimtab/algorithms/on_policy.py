@@ -1,6 +1,6 @@
 """What on-policy algorithms share: reward scaling, values, and minibatches of a rollout."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -137,8 +137,8 @@ class OnPolicyLearner(Learner):
         inputs = {name: self.tensor(rollout.inputs[name][:-1]) for name in self.policy.input_spaces}
         return inputs | {f"#{name}": self.tensor(column) for name, column in columns.items()}
 
-    def minibatches(self, rollout: Rollout, size: int | None = None) -> Iterator[Tensor]:
-        """One epoch's row numbers, [sequence length, sequences] each. All have one shape: -1 pads."""
+    def minibatches(self, rollout: Rollout, size: int | None = None) -> Tensor:
+        """One epoch's row numbers, [minibatches, sequence length, sequences]; -1 pads."""
         steps, envs = rollout.rewards.shape
         length = min(self.settings.sequence_length, steps) if self.policy.recurrent else 1
         numbers = np.full((-(-steps // length) * length, envs), -1)
@@ -148,7 +148,7 @@ class OnPolicyLearner(Learner):
         padding = np.full((-len(sequences) % count, length), -1)
         shuffled = np.concatenate([sequences[self.rng.permutation(len(sequences))], padding])
         batches = np.ascontiguousarray(shuffled.reshape(-1, count, length).transpose(0, 2, 1))
-        return iter(torch.from_numpy(batches).to(self.device))
+        return torch.from_numpy(batches).to(self.device)
 
     def gather(self, inputs: Tensors) -> tuple[Tensors, Tensor, Tensor | None]:
         """Inside an update: the rows in inputs["#rows"], and the policy's outputs and values for them.

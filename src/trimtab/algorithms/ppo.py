@@ -68,7 +68,7 @@ class PPOLearner(OnPolicyLearner):
             inputs |= self.scheduled("clip_range")
 
         for _ in range(settings.epochs):
-            kl = self.epoch(rollout, inputs)
+            kl = self.epoch(inputs, self.minibatches(rollout, settings.minibatch_size))
             if settings.target_kl is not None and kl > settings.target_kl:
                 break
         if settings.adaptive_kl is not None:
@@ -78,10 +78,10 @@ class PPOLearner(OnPolicyLearner):
             self.kl_coef.mul_(factor).clamp_(1e-4, 1e4)
             self.metrics.log("train/kl_coef", self.kl_coef, "last")
 
-    def epoch(self, rollout: Rollout, inputs: Tensors) -> Tensor:
+    def epoch(self, inputs: Tensors, minibatches: Tensor) -> Tensor | float:
         """One pass over the rollout. Returns its mean KL."""
         kls = []
-        for rows in self.minibatches(rollout, self.settings.minibatch_size):
+        for rows in minibatches:
             results = self.step(inputs | {"#rows": rows})
             self.record(results)
             kls.append(results["train/kl"])

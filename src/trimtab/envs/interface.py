@@ -23,6 +23,11 @@ def episode_seed(seed: int, *name: str | int) -> int:
     return derive_seed(seed, *name) >> 32
 
 
+def all_finite(values: np.ndarray) -> bool:
+    # Searching the bytes is several times quicker than `.all()` on the few numbers of one step.
+    return 0 not in np.isfinite(values).tobytes()
+
+
 def reset(env: gym.Env, seed: int, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
     result = env.reset(seed=seed, options=options) if options else env.reset(seed=seed)
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
@@ -127,6 +132,6 @@ class Reader:
 
     def fault(self, arrays: Arrays, index: Any) -> tuple[tuple[int, ...], str] | None:
         """Where and what the first bad value in these rows is."""
-        if self.simple_shape is not None and math.isfinite(arrays["observation"][index].sum()):
+        if self.simple_shape is not None and all_finite(arrays["observation"][index]):
             return None
         return first_fault(self.observations, {name: array[index] for name, array in arrays.items()})

@@ -1,7 +1,6 @@
 """A Gymnasium VectorEnv as a batch, in any of the three autoreset modes."""
 
 import copy
-from math import isfinite
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from gymnasium.vector.utils import iterate
 
 from trimtab.envs.batch import EnvBatch
-from trimtab.envs.interface import Reader, call_action_masks, episode_seed
+from trimtab.envs.interface import Reader, all_finite, call_action_masks, episode_seed
 from trimtab.envs.rollout import Rollout
 from trimtab.envs.task import Task
 from trimtab.errors import TrimtabError
@@ -44,9 +43,11 @@ class VectorEnvs(EnvBatch):
         self.steps_taken += 1
         actions = self.reader.actions.unflatten({name: a[t].copy() for name, a in rollout.actions.items()})
         observations, rewards, terminated, truncated, info = self.env.step(actions)
-        for name, values in (("reward", rewards), ("terminated", terminated), ("truncated", truncated)):
-            if np.shape(values) != (self.size,):
-                self.fail(None, f"{name} has shape {np.shape(values)}, and should have {(self.size,)}.")
+        rewards, terminated, truncated = np.asarray(rewards), np.asarray(terminated), np.asarray(truncated)
+        if not rewards.shape == terminated.shape == truncated.shape == (self.size,):
+            for name, values in (("reward", rewards), ("terminated", terminated), ("truncated", truncated)):
+                if values.shape != (self.size,):
+                    self.fail(None, f"{name} has shape {values.shape}, and should have {(self.size,)}.")
         rollout.rewards[t] = rewards
         ended = np.logical_or(terminated, truncated)
         if self.mode is AutoresetMode.NEXT_STEP:
@@ -54,7 +55,7 @@ class VectorEnvs(EnvBatch):
             holes, self.resetting = self.resetting, ended & ~self.resetting
             rollout.valid[t], rollout.rewards[t, holes] = ~holes, 0
             terminated, ended = np.logical_or(terminated, holes), ended | holes
-        if not isfinite(rollout.rewards[t].sum()):
+        if not all_finite(rollout.rewards[t]):
             culprit = np.argmin(np.isfinite(rollout.rewards[t]))
             self.fail(culprit, f"reward is {rollout.rewards[t, culprit]}.")
         finished = ended.nonzero()[0].tolist()
@@ -76,8 +77,12 @@ class VectorEnvs(EnvBatch):
                 self.fail(None, "it resets in the same step, but gave no info['final_obs'].")
             final_info = info.get("final_info", {})
             for i in finished:
-                mask = _info_of(final_info, i).get("action_mask")
-                self._write_one(rollout.finals, (t,), i, info["final_obs"][i], mask, final=True)
+                final = info["final_obs"][i]
+                if type(final) is np.ndarray and final.shape == self.reader.simple_shape:
+                    rollout.finals["observation"][t, i] = final
+                else:
+                    mask = _info_of(final_info, i).get("action_mask")
+                    self._write_one(rollout.finals, (t,), i, final, mask, final=True)
             self._log(final_info, finished)
             self._close_logs(finished)
             self._write(rollout.inputs, (t + 1,), observations, info)

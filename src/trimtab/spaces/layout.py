@@ -146,6 +146,8 @@ class Layout:
 
     def unflatten(self, fields: Mapping[str, Any]) -> Any:
         """The nested value, or nested batch, that has these leaves."""
+        if not self.nested:
+            return fields[self.root]
 
         def build(space: spaces.Space[Any], path: tuple[Any, ...]) -> Any:
             if isinstance(space, spaces.Dict):

@@ -1,6 +1,5 @@
 """Runs PPO's update and value pass through the kernels, on a learner's own policy and optimiser."""
 
-import copy
 import math
 
 import numpy as np
@@ -10,7 +9,7 @@ from torch import Tensor
 from trimtab.algorithms.base import Context
 from trimtab.algorithms.fused.actor import FusedActor
 from trimtab.algorithms.fused.packing import Packed, aligned_zeros, covers
-from trimtab.algorithms.fused.update import REPORTED, Model, Objective, Optimizer, run_critic, run_epoch
+from trimtab.algorithms.fused.update import KL, REPORTED, Model, Objective, Optimizer, run_critic, run_epoch
 from trimtab.algorithms.ppo import PPO, PPOLearner
 from trimtab.compute.optimizer import BETA1, BETA2, Adam
 from trimtab.compute.step import Tensors
@@ -35,36 +34,39 @@ class FusedPPOLearner(PPOLearner):
             return self.kernels.values(inputs)
         return super().state_values(inputs)
 
-    def epoch(self, rollout: Rollout, inputs: Tensors) -> Tensor:
-        size = self.settings.minibatch_size
+    def learn(self, rollout: Rollout, start: int, stop: int) -> None:
+        super().learn(rollout, start, stop)
+        if self.kernels and self.kernels.reports:
+            self.record(self.kernels.finish())
+
+    def epoch(self, inputs: Tensors, minibatches: Tensor) -> Tensor | float:
         if not self.chosen:
-            # Drawn from a copy of the stream: a resumed run chooses again, in another iteration.
-            rng, self.rng = self.rng, copy.deepcopy(self.rng)
-            trial, self.rng = inputs | {"#rows": next(self.minibatches(rollout, size))}, rng
+            trial = inputs | {"#rows": minibatches[0]}
             if not self.step.gives_way_to(self.kernels.update if self.kernels else None, trial):
                 self.kernels = None
             self.chosen = True
-        if self.kernels is None:
-            return super().epoch(rollout, inputs)
-        results = self.kernels.epoch(inputs, torch.stack(list(self.minibatches(rollout, size))))
-        self.record(results)
-        return results["train/kl"].mean()
+        return self.kernels.epoch(inputs, minibatches) if self.kernels else super().epoch(inputs, minibatches)
 
 
 class Kernels:
-    """The policy and `adam` hold the state between calls, so checkpoints and callbacks see nothing new."""
+    """Works on a padded copy of Adam's buffers, from a rollout's first epoch until `finish`.
+
+    At all other times the policy and `adam` hold the state, so checkpoints and callbacks see nothing new.
+    """
 
     def __init__(self, policy: Policy, adam: Adam, settings: PPO) -> None:
         self.policy, self.adam, self.settings = policy, adam, settings
-        self.inputs: Tensors | None = None
+        self.reports: list[np.ndarray] = []
         packed = Packed(policy, with_critic=True)
         # One further block takes Adam's own padding, which is zero too.
-        size = packed.size + 16
-        weights, transposed, gradient, self.first, self.second, self.trainable = aligned_zeros(6, size)
+        weights, transposed, gradient, self.first, self.second, self.trainable = aligned_zeros(
+            6, packed.size + 16
+        )
         self.positions = np.full(len(adam.weights), packed.size)
         for parameter, positions in packed.positions.items():
             self.positions[adam.offset(parameter) :][: len(positions)] = positions
             self.trainable[positions] = 1
+        self.copies = [(weights, adam.weights), (self.first, adam.first), (self.second, adam.second)]
         deltas = aligned_zeros(4, packed.activations.shape[1])
         deltas[3] = 1
         networks = packed.actor, packed.critic, packed.relu, packed.choices
@@ -81,14 +83,32 @@ class Kernels:
 
     def update(self, inputs: Tensors) -> Tensors:
         """The same as `PPOLearner.update`."""
-        results = self.epoch(dict(inputs), inputs["#rows"][None])
-        return {name: value[0] for name, value in results.items()}
+        self.epoch(inputs, inputs["#rows"][None])
+        return {name: value[0] for name, value in self.finish().items()}
+
+    def epoch(self, inputs: Tensors, minibatches: Tensor) -> float:
+        """Take a step on each minibatch of row numbers, and return the mean KL."""
+        if not self.reports:
+            self._begin(inputs)
+        rows = minibatches.numpy()[:, 0]
+        counted = (rows >= 0) & self.valid[rows]
+        report = np.zeros((len(rows), len(REPORTED)))
+        run_epoch(self.model, self.optimizer, self.objective, rows[counted], counted.sum(1).cumsum(), report)
+        self.reports.append(report)
+        return sum(report[:, KL].tolist()) / len(report)
+
+    def finish(self) -> Tensors:
+        """Hand the state back to Adam, and return the results, each with an entry for every step."""
+        for own, tensor in self.copies:
+            own.take(self.positions, out=tensor.numpy(), mode="wrap")  # The default mode copies twice.
+        self.adam.count.numpy()[...], self.adam.faults.numpy()[...] = self.optimizer.counts
+        columns, self.reports = np.concatenate(self.reports).T, []
+        return dict(zip(REPORTED, torch.from_numpy(columns).float(), strict=True))
 
     def _begin(self, inputs: Tensors) -> None:
-        """Take in a rollout, with the present weights, for the epochs that follow."""
-        adam, self.inputs, self.valid = self.adam, inputs, inputs["#valid"].numpy()
-        for own, tensor in self._pairs():
-            own[self.positions] = tensor
+        adam, self.valid = self.adam, inputs["#valid"].numpy()
+        for own, tensor in self.copies:
+            own[self.positions] = tensor.numpy()
         self.optimizer = Optimizer(
             *(self.first, self.second, self.trainable, np.array([int(adam.count), int(adam.faults)])),
             *(float(inputs["#learning_rate"]), BETA1, BETA2, float(adam.eps), float(adam.weight_decay)),
@@ -103,27 +123,6 @@ class Kernels:
             float(self.settings.value_coef),
             float(inputs["#entropy_coef"]),
         )
-
-    def epoch(self, inputs: Tensors, minibatches: Tensor) -> Tensors:
-        """Take a step on each minibatch of row numbers. Each result has an entry for each step."""
-        if inputs is not self.inputs:
-            self._begin(inputs)
-        rows = minibatches.numpy().reshape(len(minibatches), -1)
-        counted = (rows >= 0) & self.valid[rows]
-        report = np.zeros((len(rows), len(REPORTED)))
-        run_epoch(self.model, self.optimizer, self.objective, rows[counted], counted.sum(1).cumsum(), report)
-        for own, tensor in self._pairs():
-            own.take(self.positions, out=tensor, mode="wrap")  # The default mode copies twice.
-        self.adam.count.numpy()[...], self.adam.faults.numpy()[...] = self.optimizer.counts
-        return dict(zip(REPORTED, torch.from_numpy(report.T.astype(np.float32)).unbind(), strict=True))
-
-    def _pairs(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        adam = self.adam
-        return [
-            (self.model.weights, adam.weights.numpy()),
-            (self.first, adam.first.numpy()),
-            (self.second, adam.second.numpy()),
-        ]
 
     def _encoded(self, inputs: Tensors) -> np.ndarray:
         (vector,) = self.policy.transforms(inputs).values()

@@ -95,7 +95,7 @@ def multiply(a: np.ndarray, b: np.ndarray, start: np.ndarray, out: np.ndarray) -
 
 @intrinsic
 def view(typing_context: Any, flat: Any, offset: Any, shape: Any, strides: Any) -> Any:
-    """`flat[offset:]` as a matrix, with strides counted in numbers. Far quicker to compile than `as_strided`."""
+    """`flat[offset:]` as a matrix; strides count numbers. It compiles faster than `as_strided`."""
     matrix, pair = types.Array(types.float32, 2, "A"), types.UniTuple(types.intp, 2)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

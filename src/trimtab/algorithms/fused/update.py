@@ -20,7 +20,7 @@ REPORTED = (
     "train/clip_fraction",
     "train/gradient_norm",
 )
-_POLICY_LOSS, _VALUE_LOSS, _ENTROPY, _KL, _CLIP_FRACTION, _GRADIENT_NORM = range(len(REPORTED))
+POLICY_LOSS, VALUE_LOSS, ENTROPY, KL, CLIP_FRACTION, GRADIENT_NORM = range(len(REPORTED))
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 _ZERO, _TINY = np.float32(0), np.float32(1e-35)
 
@@ -105,13 +105,13 @@ def run_epoch(
             _clear(deltas[0], count * COLUMNS)
             for i in range(count):
                 error = activations[-1, i * COLUMNS] - objective.targets[chunk[i]]
-                totals[_VALUE_LOSS] += share * (error * error)
+                totals[VALUE_LOSS] += share * (error * error)
                 deltas[0, i * COLUMNS] = 2 * objective.value_coef * share * error
             backward(transposed, critic, relu, activations, count, deltas, gradient)
             start += count
 
-        loss = totals[_POLICY_LOSS] + totals[_VALUE_LOSS] + totals[_ENTROPY]
-        totals[_GRADIENT_NORM] = _descend(weights, gradient, optimizer, loss)
+        loss = totals[POLICY_LOSS] + totals[VALUE_LOSS] + totals[ENTROPY]
+        totals[GRADIENT_NORM] = _descend(weights, gradient, optimizer, loss)
         _clear(gradient, len(gradient))
 
 
@@ -163,10 +163,10 @@ def _policy_loss(
         by_log_prob = 0.0 if is_capped else -share * advantage * ratio
         for j in range(outputs.shape[1]):
             slopes[i, j] = by_log_prob * slopes[i, j] - share * objective.entropy_coef * outputs[i, j]
-        totals[_POLICY_LOSS] -= share * advantage * (clipped if is_capped else ratio)
-        totals[_ENTROPY] += share * entropy
-        totals[_KL] += share * (ratio - 1 - log_ratio)
-        totals[_CLIP_FRACTION] += share * (ratio != clipped)
+        totals[POLICY_LOSS] -= share * advantage * (clipped if is_capped else ratio)
+        totals[ENTROPY] += share * entropy
+        totals[KL] += share * (ratio - 1 - log_ratio)
+        totals[CLIP_FRACTION] += share * (ratio != clipped)
 
 
 @subroutine
