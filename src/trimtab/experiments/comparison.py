@@ -1,0 +1,211 @@
+"""Runs grouped into settings, and the settings of each environment scored and ranked."""
+
+import json
+import os
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, get_args
+
+import numpy as np
+
+from trimtab.errors import notify
+from trimtab.experiments import statistics
+from trimtab.experiments.baseline import random_return_if_safe
+from trimtab.experiments.runs import Run
+from trimtab.experiments.statistics import Estimate
+from trimtab.experiments.trials import Role, Trial
+from trimtab.training.config import RunConfig
+
+# The measures read every curve at the same number of points, however often it was logged.
+CURVE_POINTS = 20
+
+ScoreSource = Literal["evaluation", "val/return", "episode/return"]
+
+
+class Measures(NamedTuple):
+    strength: float | None = None
+    efficiency: float | None = None
+    stability: float | None = None
+    consistency: float | None = None
+
+
+@dataclass(eq=False)
+class Setting:
+    """Runs that differ only in their seed."""
+
+    name: str
+    runs: list[Run]
+    score_source: ScoreSource
+    curve_key: str
+
+    @property
+    def trial(self) -> Trial | None:
+        return self.runs[0].trial
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return {key: value for key, value in self.runs[0].config.items() if key != "seed"}
+
+    @cached_property
+    def states(self) -> Counter[str]:
+        return Counter(run.state for run in self.runs)
+
+    @cached_property
+    def scores(self) -> dict[int, float]:
+        """By seed. A run that failed, or has nothing to show yet, has none."""
+        scores = {run.seed: _score(run, self.score_source) for run in self.runs if run.state != "failed"}
+        return {seed: score for seed, score in scores.items() if score is not None}
+
+    @property
+    def errors(self) -> dict[int, str]:
+        outcomes = {run.seed: run.trial.outcomes[run.seed] for run in self.runs if run.trial}
+        return {seed: outcome.error for seed, outcome in outcomes.items() if outcome.error is not None}
+
+    @cached_property
+    def mean(self) -> Estimate | None:
+        return statistics.mean(list(self.scores.values())) if self.scores else None
+
+    @cached_property
+    def interquartile_mean(self) -> Estimate | None:
+        return statistics.interquartile_mean(list(self.scores.values())) if self.scores else None
+
+    def probability_better(self, other: "Setting") -> Estimate | None:
+        if not (self.scores and other.scores):
+            return None
+        return statistics.probability_better(list(self.scores.values()), list(other.scores.values()))
+
+    @cached_property
+    def random_return(self) -> float | None:
+        return self.trial.random_return if self.trial else random_return_if_safe(self.config)
+
+    def measures(self, runs: Sequence[Run] | None = None) -> Measures:
+        """Means over `runs` (by default, all that did not fail), and the consistency between them."""
+        runs = [run for run in self.runs if run.state != "failed"] if runs is None else runs
+        runs = [run for run in runs if run.has(self.curve_key)]
+        if not runs or self.random_return is None:
+            return Measures()
+        each = [run.windows(self.curve_key, CURVE_POINTS) - self.random_return for run in runs]
+        shortest = min(run.last("steps") for run in runs)
+        together = np.array([run.windows(self.curve_key, CURVE_POINTS, shortest) for run in runs])
+        stabilities = [value for value in map(statistics.stability, each) if value is not None]
+        return Measures(
+            strength=float(np.mean(each)),
+            efficiency=float(np.mean([statistics.sample_efficiency(run) for run in each])),
+            stability=float(np.mean(stabilities)) if stabilities else None,
+            consistency=statistics.consistency(together - self.random_return),
+        )
+
+
+@dataclass
+class Comparison:
+    """Settings whose scores can be compared, best first."""
+
+    env: str
+    role: Role
+    settings: list[Setting]
+
+    @property
+    def title(self) -> str:
+        kind = {"compare": "", "search": ": search", "confirm": ": confirmation on fresh seeds"}
+        return self.env + kind[self.role]
+
+    def differences(self) -> dict[str, list[Any]]:
+        """Each setting's value (None if it has none) for every key on which they do not all agree."""
+        configs = [flatten(setting.config) for setting in self.settings]
+        keys = dict.fromkeys(key for config in configs for key in config)
+        values = {key: [config.get(key) for config in configs] for key in keys}
+        return {key: row for key, row in values.items() if any(value != row[0] for value in row)}
+
+
+def compare(runs: Sequence[Run]) -> list[Comparison]:
+    parts: dict[tuple[str, Role], list[Run]] = defaultdict(list)
+    for run in runs:
+        parts[str(run.config.get("env", "?")), run.trial.role if run.trial else "compare"].append(run)
+    order = sorted(parts, key=lambda part: (part[0], get_args(Role).index(part[1])))
+    return [Comparison(env, role, _ranked_settings(parts[env, role])) for env, role in order]
+
+
+def flatten(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Keys as `--set` takes them. A schedule is a table too, but it is one value."""
+    flat = {}
+    for key, value in config.items():
+        if key in ("algorithm", "env_args") and isinstance(value, Mapping):
+            flat |= {f"{key}.{name}": inner for name, inner in value.items()}
+        else:
+            flat[key] = value
+    return flat
+
+
+def defining_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Flattened, without the seed and what only says where or how visibly a run works."""
+    ignored = {"seed", *RunConfig.safe_to_change} - {"steps", "initial_weights"}
+    return {key: value for key, value in flatten(config).items() if key not in ignored}
+
+
+def _ranked_settings(runs: list[Run]) -> list[Setting]:
+    # One yardstick for all: the best one that every run offers.
+    learners = [run for run in runs if run.has("episode/return") or run.has("val/return")]
+    validated = learners and all(run.has("val/return") for run in learners)
+    curve_key: ScoreSource = "val/return" if validated else "episode/return"
+    evaluated = all(run.trial for run in runs) and any(_score(run, "evaluation") is not None for run in runs)
+    source: ScoreSource = "evaluation" if evaluated else curve_key
+    groups = _group(runs)
+    settings = [
+        Setting(name, group, source, curve_key) for name, group in zip(_names(groups), groups, strict=True)
+    ]
+    return sorted(settings, key=_rank)
+
+
+def _rank(setting: Setting) -> tuple[bool, bool, bool, float]:
+    """A mean over surviving seeds flatters a setting, so one with failures ranks below the intact ones."""
+    score = setting.mean.value if setting.mean else 0.0
+    return not setting.scores, "pruned" in setting.states, "failed" in setting.states, -score
+
+
+def _score(run: Run, source: ScoreSource) -> float | None:
+    if source == "evaluation":
+        scores = run.trial.outcomes[run.seed].scores if run.trial else []
+        return scores[-1] if scores else None
+    steps, returns = run.series(source)
+    if not len(returns):
+        return None
+    return float(returns[-1] if source == "val/return" else returns[steps >= 0.9 * steps[-1]].mean())
+
+
+def _group(runs: list[Run]) -> list[list[Run]]:
+    groups: dict[object, list[Run]] = defaultdict(list)
+    for run in runs:
+        settings = json.dumps(defining_settings(run.config), sort_keys=True, default=str)
+        groups[run.folder.parent if run.trial else settings].append(run)
+    return [sorted(part, key=lambda run: run.seed) for group in groups.values() for part in _apart(group)]
+
+
+def _apart(runs: list[Run]) -> list[list[Run]]:
+    """A repeated seed is no new evidence, and may hide a change of code. Split by folder."""
+    if len({run.seed for run in runs}) == len(runs):
+        return [runs]
+    parents = dict.fromkeys(run.folder.parent for run in runs)
+    if len(parents) == 1:
+        notify(f"Runs beside {runs[0].name} repeat both its settings and a seed, so they are not pooled.")
+        return [[run] for run in runs]
+    return [part for parent in parents for part in _apart([r for r in runs if r.folder.parent == parent])]
+
+
+def _names(groups: list[list[Run]]) -> list[str]:
+    """The trial's name or what the folders' names share; the first folder's where that is ambiguous."""
+    short = [group[0].trial.name if group[0].trial else _shared_name(group) for group in groups]
+    uses = Counter(short)
+    return [
+        name if name and uses[name] == 1 else group[0].name + (f" +{len(group) - 1}" if group[1:] else "")
+        for name, group in zip(short, groups, strict=True)
+    ]
+
+
+def _shared_name(runs: list[Run]) -> str:
+    if len(runs) == 1:
+        return runs[0].name
+    separators = "/-_=. "
+    prefix = os.path.commonprefix([run.name for run in runs])  # noqa: RUF071 (names, not paths)
+    return prefix.rstrip(separators).removesuffix("seed").rstrip(separators)

@@ -1,0 +1,209 @@
+"""What the data says, in plain words. A rule stays silent unless its evidence is clear."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from trimtab.experiments import statistics
+from trimtab.experiments.comparison import Comparison, Setting
+from trimtab.experiments.runs import Run
+from trimtab.experiments.tables import number
+
+SEEDS_FOR_VERDICT = 5
+SIGNIFICANCE = 0.05
+# Rules read a run as the means of this many spans, and say nothing about a run with fewer values.
+SPANS = 10
+
+
+class Finding(NamedTuple):
+    title: str
+    settings: str
+    advice: str
+
+
+def verdict(comparison: Comparison) -> str:
+    """Whether the first setting is really better than the second."""
+    scored = [setting for setting in comparison.settings if setting.scores]
+    if not scored:
+        return "No run has a score."
+    sentences = [_lead(scored[0], scored[1] if scored[1:] else None, comparison.role == "search")]
+    if len(scored) > 5 and comparison.role != "search":
+        sentences.append(
+            f"The best of {len(scored)} settings is partly the luckiest: confirm it on fresh seeds."
+        )
+    if any("unfinished" in setting.states for setting in comparison.settings):
+        sentences.append("Some runs are unfinished, so this may change.")
+    return " ".join(sentences)
+
+
+def _lead(first: Setting, second: Setting | None, searched: bool) -> str:
+    a = list(first.scores.values())
+    score = number(float(np.mean(a)))
+    if searched:
+        return f"The best trial is {first.name}, at {score}. Being picked flatters it: trust fresh seeds."
+    if second is None:
+        enough = len(a) >= SEEDS_FOR_VERDICT
+        caution = "" if enough else f" That is too few to rely on: use at least {SEEDS_FOR_VERDICT}."
+        return f"{first.name} scores {score} over {_count(len(a), 'seed')}.{caution}"
+    b = list(second.scores.values())
+    scores = f"{score} against {number(float(np.mean(b)))}"
+    if np.mean(a) < np.mean(b):
+        return (
+            f"{first.name} ranks above {second.name} ({scores}) only because some runs of the latter failed."
+        )
+    if min(len(a), len(b)) < SEEDS_FOR_VERDICT:
+        return (
+            f"Too few seeds to tell {first.name} from {second.name} ({scores}): "
+            f"use at least {SEEDS_FOR_VERDICT} of each."
+        )
+    wins, p = statistics.probability_better(a, b).value, statistics.p_value(a, b)
+    evidence = f"{scores}, winning {wins:.0%} of pairings of their runs (p = {p:.2g})"
+    if p < SIGNIFICANCE and wins > 0.5:
+        return f"{first.name} is better than {second.name}: {evidence}."
+    return f"These seeds do not show that {first.name} is better than {second.name}: {evidence}."
+
+
+def findings(comparison: Comparison) -> Iterator[Finding]:
+    """Failures, then each rule that holds for at least half the runs of some setting."""
+    failures: dict[str, list[str]] = {}
+    for setting in comparison.settings:
+        for seed, error in setting.errors.items():
+            failures.setdefault(error[:400], []).append(f"{setting.name} (seed {seed})")
+    for error, runs in failures.items():
+        yield Finding(f"{_count(len(runs), 'run')} failed", _some(runs), error)
+
+    for rule, title, advice in RULES:
+        affected = []
+        for setting in comparison.settings:
+            started = [run for run in setting.runs if run.last("steps")]
+            evidence = [(run.seed, text) for run in started if (text := rule(run, setting))]
+            if evidence and 2 * len(evidence) >= len(started):
+                seed, text = evidence[0]
+                share = f"{len(evidence)} of {len(started)} seeds; seed {seed}: " if started[1:] else ""
+                affected.append(f"{setting.name} ({share}{text})")
+        if affected:
+            yield Finding(title, _some(affected), advice)
+
+
+def _entropy_collapsed(run: Run, setting: Setting) -> str | None:
+    entropy = _spans(run, "train/entropy")
+    if entropy is None:
+        return None
+    start, late = run.series("train/entropy")[1][0], entropy[SPANS // 2 :]
+    # Only a discrete policy's entropy stops at 0; a continuous one passes through it and is fine.
+    collapsed = start > 0 and late.min() >= 0 and late.max() < 0.05 * start
+    return f"{number(start)} to {number(late[-1])}" if collapsed else None
+
+
+def _critic_explains_nothing(run: Run, setting: Setting) -> str | None:
+    # The whole run counts: once a task is solved, little variance is left to explain.
+    explained = _spans(run, "train/explained_variance")
+    return f"{explained.max():.2f} at best" if explained is not None and explained.max() < 0.1 else None
+
+
+def _updates_too_large(run: Run, setting: Setting) -> str | None:
+    kl = run.series("train/kl")[1]
+    return f"median KL {number(float(np.median(kl)))}" if len(kl) >= SPANS and np.median(kl) > 0.1 else None
+
+
+def _no_better_than_random(run: Run, setting: Setting) -> str | None:
+    score = setting.scores.get(run.seed)
+    if run.state != "finished" or score is None or setting.random_return is None:
+        return None
+    return (
+        f"{number(score)} against {number(setting.random_return)}" if score <= setting.random_return else None
+    )
+
+
+def _fell_back(run: Run, setting: Setting) -> str | None:
+    returns = _spans(run, setting.curve_key)
+    if returns is None:
+        return None
+    peak, fall = returns.max(), returns.max() - returns[-1]
+    fell = fall > 0.5 * (peak - returns[0]) and min(fall, peak - returns[0]) > _noise(run, setting.curve_key)
+    return f"{number(peak)} to {number(returns[-1])}" if fell else None
+
+
+def _still_improving(run: Run, setting: Setting) -> str | None:
+    returns = _spans(run, setting.curve_key)
+    if returns is None or run.state != "finished":
+        return None
+    before, after = returns[-4:-2].mean(), returns[-2:].mean()
+    clear = max(0.1 * np.ptp(returns), _noise(run, setting.curve_key))
+    improving = after - before > clear and returns[-1] > returns[:-1].max()
+    return f"{number(before)} to {number(after)} in the last fifth" if improving else None
+
+
+def _no_episode_ended(run: Run, setting: Setting) -> str | None:
+    silent = run.state == "finished" and run.has("time/env") and not run.has("episode/return")
+    return f"{run.last('steps'):,.0f} steps" if silent and run.total("time/env") else None
+
+
+def _takes_most_time(key: str, share: float) -> Callable[[Run, Setting], str | None]:
+    def rule(run: Run, setting: Setting) -> str | None:
+        total = run.last("seconds")
+        return f"{run.total(key) / total:.0%}" if total and run.total(key) >= share * total else None
+
+    return rule
+
+
+RULES: list[tuple[Callable[[Run, Setting], str | None], str, str]] = [
+    (
+        _no_episode_ended,
+        "No training episode ended",
+        "Give the environment a time limit, or train for longer.",
+    ),
+    (
+        _no_better_than_random,
+        "No better than a random policy",
+        "Start with `trimtab check` and the learning rate.",
+    ),
+    (_fell_back, "The return fell from its peak", "Try a lower or a decaying learning rate."),
+    (
+        _entropy_collapsed,
+        "Entropy collapsed",
+        "The policy stopped exploring by half-way. Unless the task is solved, "
+        "raise the entropy bonus or lower the learning rate.",
+    ),
+    (
+        _critic_explains_nothing,
+        "The critic explains nothing",
+        "Explained variance never reached 0.1, so advantages are mostly noise. "
+        "Check the scale of the rewards, and that observations can predict them.",
+    ),
+    (
+        _updates_too_large,
+        "Updates move the policy too far",
+        "Lower the learning rate or the number of epochs.",
+    ),
+    (
+        _still_improving,
+        "Still improving at the end",
+        "More steps may raise the score and change the ranking.",
+    ),
+    (
+        _takes_most_time("time/env", 0.8),
+        "The environment takes most of the time",
+        "More workers or a batched environment will help; a faster learner will not.",
+    ),
+    (_takes_most_time("time/validate", 0.5), "Validation takes most of the time", "Raise validate_every."),
+]
+
+
+def _spans(run: Run, key: str) -> np.ndarray | None:
+    return run.windows(key, SPANS) if len(run.series(key)[0]) >= SPANS else None
+
+
+def _noise(run: Run, key: str) -> float:
+    """Three standard errors of the difference between two spans, judged by neighbouring values."""
+    values = run.series(key)[1]
+    return float(3 * np.diff(values).std() / np.sqrt(len(values) / SPANS))
+
+
+def _count(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def _some(items: list[str], shown: int = 4) -> str:
+    return ", ".join(items[:shown]) + (f" and {len(items) - shown} more" if items[shown:] else "")

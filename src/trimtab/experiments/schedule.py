@@ -1,0 +1,166 @@
+"""Which run a sweep does next. Every decision is on disk before it takes effect, so a kill loses none."""
+
+import hashlib
+import math
+import re
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from trimtab.errors import TrimtabError
+from trimtab.experiments.comparison import defining_settings
+from trimtab.experiments.jobs import Job, Reply
+from trimtab.experiments.plan import Plan, Range, as_data
+from trimtab.experiments.trials import TRIAL_FILE, Outcome, Role, Trial, run_folder
+
+RunKey = tuple[str, int]
+START = "start"
+
+
+class Schedule:
+    """The trials in a sweep's folder, brought in line with its plan."""
+
+    def __init__(self, plan: Plan, folder: Path, retry_failed: bool) -> None:
+        self.plan, self.folder, self.search = plan, folder, plan.sweep.search
+        stored = [Trial.load(path.parent) for path in sorted(folder.glob(f"*/{TRIAL_FILE}"))]
+        for trial in stored:
+            if change := self._change_since(trial):
+                raise TrimtabError(
+                    f"{folder} holds a different sweep: {change}. Undo that change to continue it, "
+                    "or choose another folder with --out."
+                )
+        self.trials = {trial.name: trial for trial in stored}
+        for name, (_, point) in plan.settings.items():
+            self._add(name, "compare", as_data(point), plan.seeds)
+        for trial in stored if retry_failed else ():
+            for outcome in trial.outcomes.values():
+                outcome.error = None
+            self._save(trial)
+
+    def next_run(self, running: Collection[RunKey]) -> RunKey | None:
+        """None when nothing more can start until a running job ends."""
+        if (due := self._due(running)) or not self.search:
+            return due
+        from trimtab.experiments.search import suggest
+
+        while len(searched := self._searched()) < self.search.trials:
+            name = next(
+                n for number in range(len(searched) + 1) if (n := f"trial-{number:03d}") not in self.trials
+            )
+            self._add(name, "search", suggest(self.search, searched, self.plan.seeds[0]), self.plan.seeds)
+            if due := self._due(running):
+                return due
+        if self.search.confirm and not any(trial.seeds("unfinished") for trial in searched):
+            finished = [trial for trial in searched if len(trial.seeds("finished")) == len(trial.outcomes)]
+            if finished:
+                best = max(finished, key=lambda trial: trial.stage_means()[-1])
+                fresh = [max(self.plan.seeds) + 1 + offset for offset in range(self.search.confirm)]
+                self._add(f"{best.name} again", "confirm", best.parameters, fresh)
+                self._add(START, "confirm", {}, fresh)
+        return self._due(running)
+
+    def job(self, name: str, seed: int) -> Job:
+        trial = self.trials[name]
+        config = self.plan.config(self._changes(name, trial.parameters))
+        stage = len(trial.outcomes[seed].scores) + 1
+        # Since fit(a); fit(b) equals fit(b), training in stages changes nothing that is learnt.
+        config = config.replace(seed=seed, steps=math.ceil(trial.config["steps"] * stage / trial.stages))
+        folder = run_folder(self.folder / _folder_name(name), seed)
+        return Job(config, folder, trial.episodes, measure_random=self._random_return(trial) is None)
+
+    def record(self, name: str, seed: int, reply: Reply) -> None:
+        trial = self.trials[name]
+        stages_before = len(trial.stage_means())
+        if reply.error is None:
+            trial.outcomes[seed].scores.append(reply.score)
+        trial.outcomes[seed].error = reply.error
+        trial.random_return = (
+            self._random_return(trial) if reply.random_return is None else reply.random_return
+        )
+        if self.search and stages_before < len(trial.stage_means()) < trial.stages:
+            from trimtab.experiments.search import should_prune
+
+            trial.pruned = should_prune(self.search, trial, self._searched())
+        self._save(trial)
+
+    def _due(self, running: Collection[RunKey]) -> RunKey | None:
+        due = ((name, seed) for name, trial in self.trials.items() for seed in trial.due_seeds())
+        return next((run for run in due if run not in running), None)
+
+    def _searched(self) -> list[Trial]:
+        return sorted(
+            (trial for trial in self.trials.values() if trial.role == "search"), key=lambda t: t.name
+        )
+
+    def _changes(self, name: str, parameters: Mapping[str, Any]) -> Mapping[str, Any]:
+        return parameters if self.search else self.plan.settings[name][0]
+
+    def _config(self, name: str, parameters: Mapping[str, Any]) -> dict[str, Any]:
+        return self.plan.config(self._changes(name, parameters)).to_dict()
+
+    def _add(self, name: str, role: Role, parameters: dict[str, Any], seeds: list[int]) -> None:
+        """Make the trial, or give it the seeds that it lacks."""
+        if name not in self.trials:
+            try:
+                config, error = self._config(name, parameters), None
+            except TrimtabError as refusal:  # Sampled values that are each allowed, but not together.
+                config, error = self._config(name, {}), str(refusal)
+            self.trials[name] = Trial(
+                name=name,
+                role=role,
+                config=config,
+                parameters=parameters,
+                stages=self.search.stages if self.search and role == "search" else 1,
+                episodes=self.plan.sweep.episodes,
+                outcomes={seed: Outcome(error=error) for seed in seeds},
+                pruned=error is not None,
+            )
+        trial = self.trials[name]
+        trial.outcomes = {seed: Outcome() for seed in seeds} | trial.outcomes
+        self._save(trial)
+
+    def _save(self, trial: Trial) -> None:
+        trial.save(self.folder / _folder_name(trial.name))
+
+    def _random_return(self, trial: Trial) -> float | None:
+        """Measured once for each environment. Two that exist only in Python may share a name, but differ."""
+        varied = any("env" in changes for changes, _ in self.plan.settings.values())
+        for other in [trial] if varied else self.trials.values():
+            if other.random_return is not None and other.config["env_args"] == trial.config["env_args"]:
+                return other.random_return
+        return None
+
+    def _change_since(self, trial: Trial) -> str | None:
+        """How the plan contradicts a stored trial. More seeds, settings or trials do not."""
+        if (trial.role != "compare") != bool(self.search) or not (
+            self.search or trial.name in self.plan.settings
+        ):
+            return f"it has the setting '{trial.name}', which this one lacks"
+        if self.search and trial.role == "search":
+            if (trial.stages, list(trial.outcomes)) != (self.search.stages, self.plan.seeds):
+                return f"its trials have {trial.stages} stages and the seeds {list(trial.outcomes)}"
+            space = self.search.space
+            if space.keys() != trial.parameters.keys() or not all(
+                options.low <= value <= options.high if isinstance(options, Range) else value in options
+                for options, value in ((space[key], value) for key, value in trial.parameters.items())
+            ):
+                return f"{trial.name} tried {trial.parameters}, which is outside this search space"
+        if trial.pruned and not trial.stage_means():
+            return None  # Its values were refused, so it has no settings of its own.
+        old = defining_settings(trial.config) | {"episodes": trial.episodes}
+        new = defining_settings(self._config(trial.name, trial.parameters)) | {
+            "episodes": self.plan.sweep.episodes
+        }
+        # A setting that the stored trial does not know was added by a later release.
+        for key in [*old, *(key for key in new if key.startswith("env_args."))]:
+            if repr(old.get(key)) != repr(new.get(key)):
+                return f"{key} was {old.get(key)!r} and is now {new.get(key)!r}"
+        return None
+
+
+def _folder_name(name: str) -> str:
+    """Of safe characters only, with a hash wherever that loses some of the name."""
+    spaced = name.replace(" ", ",")
+    safe = re.sub(r"[^\w.,=+-]+", "-", spaced, flags=re.ASCII).strip("-.")[:80]
+    exact = safe == spaced and "," not in name
+    return safe if exact else f"{safe}-{hashlib.sha256(name.encode()).hexdigest()[:6]}".lstrip("-")

@@ -1,0 +1,146 @@
+"""A sweep from start to end: run what its schedule asks for, then compare."""
+
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from trimtab.errors import TrimtabError, import_extra, notify, printable
+from trimtab.experiments.comparison import Comparison, compare
+from trimtab.experiments.jobs import LocalPool, Pool, RayPool, Reply, WorkerDied
+from trimtab.experiments.plan import Plan
+from trimtab.experiments.reporting import Result, results, write_page
+from trimtab.experiments.runs import Folder, load_runs
+from trimtab.experiments.schedule import RunKey, Schedule
+from trimtab.experiments.tables import number, setting_text
+from trimtab.experiments.terminal import print_comparisons
+from trimtab.experiments.trials import TRIAL_FILE
+from trimtab.training.config import read_toml, write_toml
+
+
+def sweep(
+    plan: Folder | Mapping[str, Any], out: Folder, *, retry_failed: bool = False, quiet: bool = False
+) -> list[Result]:
+    """Run a sweep file, or a dict of the same shape, in the folder `out`; or continue it there.
+
+    Writes best.toml and report.html in `out`, and returns each environment's settings, best first.
+    """
+    checked = Plan(plan if isinstance(plan, Mapping) else read_toml(Path(plan)))
+    if checked.sweep.search:
+        import_extra("optuna", "search")
+    folder = Path(out).expanduser()
+    with _locked(folder):
+        schedule = Schedule(checked, folder.absolute(), retry_failed)
+        try:
+            _run_all(schedule, quiet)
+        except KeyboardInterrupt:
+            notify("Stopped. Run the same sweep again to continue it.")
+            raise
+        comparisons = compare(load_runs([folder]))
+        settings = results(comparisons)
+        if not any(setting.scores for setting in settings):
+            error = next(error for setting in settings for error in setting.errors.values())
+            raise TrimtabError(
+                f"Every run failed: {error} Once that is mended, use --retry-failed or a new --out."
+            )
+        written = _write_best(comparisons, folder)
+        try:
+            write_page(comparisons, folder / "report.html")
+            written.append(folder / "report.html")
+        except TrimtabError as error:
+            notify(f"There is no report.html. {error}")
+    if not quiet:
+        print_comparisons(comparisons)
+        _say(f"\nWrote {' and '.join(map(str, written))}.")
+    return settings
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    lock = filelock.FileLock(folder / ".lock", timeout=0)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        found = next((path for path in folder.rglob("[!.]*") if path.is_file()), None)
+        if found and not any(folder.glob(f"*/{TRIAL_FILE}")):
+            raise TrimtabError(f"{folder} is not a sweep's folder: it holds {found.name}. Choose another.")
+        lock.acquire()
+    except filelock.Timeout:
+        raise TrimtabError(f"Another sweep is using {folder}. Stop it, or wait for it to end.") from None
+    except OSError as error:
+        raise TrimtabError(f"Cannot use {folder} for a sweep: {error.strerror}.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _run_all(schedule: Schedule, quiet: bool) -> None:
+    settings, cores_per_run = schedule.plan.sweep, schedule.plan.cores_per_run
+    pool: Pool = RayPool(settings.address, cores_per_run) if settings.backend == "ray" else LocalPool()
+    parallel = settings.parallel or max(pool.cores // cores_per_run, 1)
+    if not quiet:
+        _say(f"{_progress(schedule)} Sweeping in {schedule.folder}, {parallel} at a time.")
+    running: dict[Future[Reply], RunKey] = {}
+    # The pool closes first, which is what frees the threads after an interruption.
+    with ThreadPoolExecutor(parallel) as threads, closing(pool):
+        while True:
+            while len(running) < parallel and (run := schedule.next_run(running.values())):
+                running[threads.submit(_attempt, pool, schedule.job(*run).pack())] = run
+            if not running:
+                return
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                name, seed = running.pop(future)
+                schedule.record(name, seed, future.result())
+                if not quiet:
+                    _announce(schedule, name, seed)
+
+
+def _attempt(pool: Pool, packed: bytes) -> Reply:
+    try:
+        return pool.run(packed)
+    except WorkerDied:
+        pass  # One death may be the machine's doing, and the run can go on from its checkpoint.
+    try:
+        return pool.run(packed)
+    except WorkerDied as cause:
+        return Reply(error=f"Its process died twice ({cause}).")
+
+
+def _announce(schedule: Schedule, name: str, seed: int) -> None:
+    trial = schedule.trials[name]
+    outcome = trial.outcomes[seed]
+    if trial.role == "search":
+        name += f" {setting_text(trial.parameters)}"
+    if outcome.error is not None:
+        _say(f"{_progress(schedule)} {name}, seed {seed} failed: {outcome.error}")
+    elif trial.pruned:
+        _say(f"{_progress(schedule)} {name}: pruned at {number(trial.stage_means()[-1])}")
+    elif trial.state(seed) == "finished":
+        _say(f"{_progress(schedule)} {name}, seed {seed}: {number(outcome.scores[-1])}")
+
+
+def _progress(schedule: Schedule) -> str:
+    trials, search = schedule.trials.values(), schedule.search
+    known = sum(len(trial.outcomes) for trial in trials)
+    planned = search.trials * len(schedule.plan.seeds) + 2 * search.confirm if search else known
+    return f"[{known - sum(len(trial.seeds('unfinished')) for trial in trials)}/{max(known, planned)}]"
+
+
+def _write_best(comparisons: Sequence[Comparison], folder: Path) -> list[Path]:
+    """One file for each environment. Where a search was confirmed, the fresh seeds have the last word."""
+    winners = {c.env: c.settings[0] for c in reversed(comparisons) if c.settings[0].scores}
+    several = len({comparison.env for comparison in comparisons}) > 1
+    paths = []
+    for env, winner in winners.items():
+        paths.append(folder / ("best-" + re.sub(r"[^\w.-]+", "-", env) + ".toml" if several else "best.toml"))
+        write_toml(paths[-1], winner.config)
+    return paths
+
+
+def _say(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)

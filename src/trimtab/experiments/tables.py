@@ -1,0 +1,99 @@
+"""The comparison table as text, for the page and the terminal alike."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trimtab.experiments.comparison import Comparison, Measures, Setting
+from trimtab.experiments.runs import Run
+from trimtab.experiments.statistics import Estimate
+
+MISSING = "–"
+
+MEASURE_COLUMNS = {
+    "Strength": "Return above a random policy's, averaged over the whole run.",
+    "Efficiency": "Strength weighted towards the start of the run: high for a fast learner.",
+    "Stability": "1 if the return never falls back.",
+    "Consistency": "1 if every seed follows the same curve.",
+}
+COST_COLUMNS = {"Steps": "Mean per run.", "Time": "Mean per run."}
+COLUMNS = {
+    "Seeds": "Runs that have a score.",
+    "Mean": "Mean score, with its 95% bootstrap interval.",
+    "IQM": "Interquartile mean: without the best and the worst quarter of the seeds.",
+    "Beats first": "The chance that one of its runs beats one from the first row.",
+    **MEASURE_COLUMNS,
+    **COST_COLUMNS,
+}
+
+SCORE_SOURCES = {
+    "evaluation": "A run's score is its mean return when evaluated after training.",
+    "val/return": "A run's score is its last validation return.",
+    "episode/return": "A run's score is its training return over the last tenth of its steps.",
+}
+
+
+class Cell(NamedTuple):
+    text: str
+    detail: str = ""
+
+
+def setting_row(setting: Setting, comparison: Comparison) -> list[Cell]:
+    """One cell for each of COLUMNS."""
+    first = comparison.settings[0]
+    beats = None if setting is first else setting.probability_better(first)
+    exceptions = [f"{count} {state}" for state, count in setting.states.items() if state != "finished"]
+    return [
+        Cell(str(len(setting.scores)), ", ".join(exceptions)),
+        _estimate(setting.mean),
+        _estimate(setting.interquartile_mean),
+        _estimate(beats, "{:.0%}"),
+        *map(Cell, measure_texts(setting.measures())),
+        *map(Cell, cost_texts(setting.runs)),
+    ]
+
+
+def measure_texts(measures: Measures) -> list[str]:
+    ratios = [MISSING if value is None else f"{value:.2f}" for value in measures[2:]]
+    return [number(measures.strength), number(measures.efficiency), *ratios]
+
+
+def cost_texts(runs: Sequence[Run]) -> list[str]:
+    started = [run for run in runs if run.last("steps")]
+    if not started:
+        return [MISSING, MISSING]
+    steps, seconds = np.mean([(run.last("steps"), run.last("seconds")) for run in started], axis=0)
+    unit, size = ("h", 3600) if seconds >= 7200 else ("min", 60) if seconds >= 120 else ("s", 1)
+    return [f"{steps:,.0f}", f"{seconds / size:.3g} {unit}"]
+
+
+def number(value: float | None) -> str:
+    """Three significant figures, but never fewer digits than the whole part has."""
+    if value is None:
+        return MISSING
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e9 else f"{value:.3g}"
+
+
+def setting_text(value: Any) -> str:
+    match value:
+        case None:
+            return MISSING
+        case bool():
+            return str(value).lower()
+        case float():
+            return f"{value:g}"
+        case list() | tuple():
+            return f"[{', '.join(map(setting_text, value))}]"
+        case dict():
+            return "{" + ", ".join(f"{key}={setting_text(inner)}" for key, inner in value.items()) + "}"
+    return str(value)
+
+
+def _estimate(estimate: Estimate | None, pattern: str | None = None) -> Cell:
+    if estimate is None:
+        return Cell(MISSING)
+    text = pattern.format if pattern else number
+    # Seeds that all agree give an interval of no width, which would claim more than they show.
+    interval = "" if estimate.low == estimate.high else f"{text(estimate.low)} to {text(estimate.high)}"
+    return Cell(text(estimate.value), interval)

@@ -1,0 +1,77 @@
+"""What a sweep remembers about one setting: `trial.json`, beside that setting's run folders."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+import pydantic
+
+from trimtab.errors import TrimtabError
+from trimtab.storage import write_atomically
+
+TRIAL_FILE = "trial.json"
+
+Role = Literal["confirm", "compare", "search"]
+State = Literal["finished", "unfinished", "pruned", "failed"]
+
+
+class Outcome(pydantic.BaseModel):
+    """One seed's evaluation after each stage so far, and the error that ended it, if any."""
+
+    scores: list[pydantic.FiniteFloat] = []
+    error: str | None = None
+
+
+class Trial(pydantic.BaseModel):
+    """One setting and its seeds. A search trains them in stages, and may prune the trial between two."""
+
+    format: Literal[1] = 1
+    name: str
+    role: Role
+    config: dict[str, Any]
+    parameters: dict[str, Any] = {}
+    stages: pydantic.PositiveInt = 1
+    episodes: int = 0
+    outcomes: dict[int, Outcome]
+    pruned: bool = False
+    random_return: pydantic.FiniteFloat | None = None
+
+    def state(self, seed: int) -> State:
+        outcome = self.outcomes[seed]
+        if outcome.error is not None:
+            return "failed"
+        if len(outcome.scores) >= self.stages:
+            return "finished"
+        return "pruned" if self.pruned else "unfinished"
+
+    def seeds(self, state: State) -> list[int]:
+        return [seed for seed in self.outcomes if self.state(seed) == state]
+
+    def stage_means(self) -> list[float]:
+        """The mean over seeds at each stage that all of them, failures aside, have completed."""
+        scores = [outcome.scores for outcome in self.outcomes.values() if outcome.error is None]
+        return [sum(stage) / len(stage) for stage in zip(*scores, strict=False)]
+
+    def due_seeds(self) -> list[int]:
+        """The seeds that may train now. None starts a stage before all have ended the one before."""
+        stage = len(self.stage_means())
+        return [seed for seed in self.seeds("unfinished") if len(self.outcomes[seed].scores) == stage]
+
+    def save(self, folder: Path) -> None:
+        with suppress(OSError):  # The write then fails too, and explains.
+            folder.mkdir()
+        write_atomically(folder / TRIAL_FILE, self.model_dump_json(indent=2).encode())
+
+    @classmethod
+    def load(cls, folder: Path) -> "Trial":
+        try:
+            return cls.model_validate_json((folder / TRIAL_FILE).read_text(encoding="utf-8-sig"))
+        except (OSError, ValueError) as error:
+            raise TrimtabError(
+                f"{folder / TRIAL_FILE} is damaged, or comes from a newer trimtab. "
+                f"Upgrade, or move {folder} away: continuing the sweep then runs that setting again."
+            ) from error
+
+
+def run_folder(trial_folder: Path, seed: int) -> Path:
+    return trial_folder / f"seed-{seed}"

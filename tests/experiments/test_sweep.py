@@ -1,0 +1,328 @@
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from sweep_envs import Matching
+
+import trimtab as tt
+from trimtab.errors import TrimtabError
+from trimtab.experiments import jobs, load_metrics, report, sweep, sweeping
+from trimtab.experiments.baseline import random_return
+from trimtab.experiments.trials import Trial
+from trimtab.training.config import RunConfig, read_toml, write_toml
+
+TINY = {"rollout_steps": 16, "epochs": 2, "hidden": [8], "gamma": 0.5}
+RUN = {"env": "sweep_envs:Matching", "steps": 128, "num_envs": 4, "compile": "off", "algorithm": TINY}
+SEARCH = RUN | {
+    "steps": 512,
+    "checkpoint_every": 1,
+    "algorithm": TINY | {"learning_rate": 1e-6},
+    "sweep": {
+        "seeds": 1,
+        "parallel": 1,
+        "search": {
+            "trials": 8,
+            "stages": 2,
+            "confirm": 5,
+            "space": {"learning_rate": {"low": 1e-6, "high": 0.1, "log": True}, "hidden": [[8], [16]]},
+        },
+    },
+}
+
+
+class InlinePool:
+    """Jobs in this process, to spare the tests a PyTorch import each."""
+
+    cores = 1
+
+    def __init__(self, answer=lambda job: job.run()):
+        self.answer, self.jobs = answer, []
+
+    def run(self, job):
+        self.jobs.append(job)
+        try:
+            return self.answer(job)
+        except TrimtabError as error:
+            return jobs.Reply(error=str(error))
+
+    def close(self):
+        pass
+
+
+@pytest.fixture
+def inline(monkeypatch):
+    pool = InlinePool()
+    monkeypatch.setattr(sweeping, "LocalPool", lambda: pool)
+    monkeypatch.setattr(jobs.Job, "pack", lambda job: job)
+    return pool
+
+
+@pytest.fixture
+def scripted(inline):
+    """No training: a run scores its learning rate, plus its seed."""
+    inline.answer = lambda job: jobs.Reply(job.config.algorithm.learning_rate + job.config.seed, 0.0)
+    return inline
+
+
+def with_sweep(**table):
+    return RUN | {"sweep": table}
+
+
+def trials(folder):
+    return {path.parent.name: Trial.load(path.parent) for path in folder.glob("*/trial.json")}
+
+
+def learnt(folder):
+    return load_metrics(folder).drop("seconds", "^time/.*$")
+
+
+def start_until_stalled(tmp_path, plan, step, seconds):
+    write_toml(tmp_path / "plan.toml", plan)
+    stall = {"STALL_AT_STEP": str(step), "STALL_SECONDS": str(seconds)}
+    command = [sys.executable, "-c", "from trimtab.cli import main; main()", "sweep", "plan.toml"]
+    environment = os.environ | stall | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    process = psutil.Popen(
+        command,
+        cwd=tmp_path,
+        env=environment,
+        stderr=subprocess.PIPE,
+        text=True,
+        # A shell's background jobs inherit an ignored Ctrl-C.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    while not (tmp_path / "stalled").exists():
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.05)
+    return process
+
+
+def assert_gone(processes):
+    assert processes
+    _, alive = psutil.wait_procs(processes, timeout=5)
+    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+
+
+def test_a_killed_search_continues_as_if_it_never_was_and_improves_a_poor_setting(tmp_path, inline):
+    process = start_until_stalled(tmp_path, SEARCH, step=2300, seconds=600)
+    out, children = tmp_path / "runs/plan", process.children(recursive=True)
+    try:
+        with pytest.raises(TrimtabError, match="Another sweep"):
+            sweep(SEARCH, out)
+        in_progress = report(out, quiet=True)
+    finally:
+        process.kill()
+    process.communicate(timeout=60)
+    assert_gone(children)
+
+    stages_done = sum(len(trial.outcomes[0].scores) for trial in trials(out).values())
+    rows_before = {path: path.read_text() for path in out.glob("*/*/metrics.jsonl")}
+    assert 2 < len(in_progress) < 8
+    continued = sweep(tmp_path / "plan.toml", out, quiet=True)
+    jobs_to_continue = len(inline.jobs)
+    # Rows hold clock times, so an iteration that was done again would differ.
+    assert all(path.read_text().startswith(rows) for path, rows in rows_before.items())
+
+    sweep(SEARCH, tmp_path / "unbroken", quiet=True)
+    assert stages_done + jobs_to_continue == len(inline.jobs) - jobs_to_continue
+    assert trials(out) == trials(tmp_path / "unbroken")
+    assert learnt(out).equals(learnt(tmp_path / "unbroken"))
+
+    best, start = continued[:2]
+    assert (start.name, list(best.scores)) == ("start", [1, 2, 3, 4, 5])
+    assert min(best.scores.values()) > max(start.scores.values())
+    assert RunConfig.from_dict(read_toml(out / "best.toml")).algorithm.learning_rate > 1e-3
+
+
+def test_ctrl_c_saves_the_runs_in_progress_and_records_no_failure(tmp_path):
+    process = start_until_stalled(tmp_path, with_sweep(seeds=1) | {"steps": 10**6}, step=100, seconds=2)
+    children = process.children(recursive=True)
+    process.send_signal(signal.SIGINT)
+    said = process.communicate(timeout=120)[1]
+    assert "Run the same sweep again" in said
+    assert "Traceback" not in said
+    assert_gone(children)
+    assert trials(tmp_path / "runs/plan")["PPO"].state(0) == "unfinished"
+    assert any((tmp_path / "runs/plan/PPO/seed-0/checkpoints").iterdir())
+
+
+def test_failed_runs_are_recorded_and_the_rest_go_on(tmp_path):
+    plan = with_sweep(seeds=1, parallel=2, grid={"env_args": {"fault": ["crash", "raise", "no"]}})
+    results = sweep(plan | {"env": lambda fault: Matching(fault)}, tmp_path, quiet=True)
+    by_fault = {result.config["env_args"]["fault"]: result for result in results}
+    assert results[0] is by_fault["no"]
+    assert list(results[0].scores) == [0]
+    assert "the lights went out" in by_fault["raise"].errors[0]
+    assert by_fault["crash"].errors == {0: "Its process died twice (exit code 7)."}
+    assert "the lights went out" in (tmp_path / "report.html").read_text("utf-8")
+
+
+@pytest.mark.skipif(
+    [name for _, name in socket.if_nameindex()] != ["lo"], reason="Ray starts only on a loopback-only network"
+)
+def test_ray_gives_what_local_runs_give(tmp_path, request):
+    ray = pytest.importorskip("ray")
+    request.addfinalizer(ray.shutdown)
+    sweep(with_sweep(seeds=2, parallel=1, backend="ray"), tmp_path / "ray", quiet=True)
+    request.getfixturevalue("inline")
+    sweep(with_sweep(seeds=2), tmp_path / "local", quiet=True)
+    assert trials(tmp_path / "ray") == trials(tmp_path / "local")
+    assert learnt(tmp_path / "ray").equals(learnt(tmp_path / "local"))
+
+
+def test_best_toml_trains_the_same_run(tmp_path, inline):
+    from trimtab.cli.runs import train
+
+    sweep(with_sweep(seeds=1, grid={"learning_rate": [1e-6, 0.03]}), tmp_path / "sweep", quiet=True)
+    train(str(tmp_path / "sweep/best.toml"), out=tmp_path / "again")
+    assert (
+        learnt(tmp_path / "again")
+        .drop("run")
+        .equals(learnt(tmp_path / "sweep/learning_rate=0.03").drop("run"))
+    )
+
+
+def test_scores_come_from_validation_and_test_is_never_played(tmp_path, inline):
+    task = tt.Task(Matching, train=["train"], val=["val"] * 3, test=["test"])
+    plan = with_sweep(seeds=1, search={"trials": 1, "space": {"epochs": {"low": 1, "high": 2}}})
+    (result,) = sweep(plan | {"env": task, "algorithm": tt.PPO(**TINY)}, tmp_path / "a", quiet=True)
+    assert result.scores[0] >= 400
+    with pytest.raises(TrimtabError, match="never on test"):
+        sweep(plan | {"env": tt.Task(Matching, train=["train"], test=["test"])}, tmp_path / "b", quiet=True)
+
+
+def test_the_random_policy_is_uniform_over_legal_actions():
+    assert random_return(tt.Task(Matching), episodes=400) == pytest.approx(1, abs=0.15)
+    assert random_return(tt.Task(Matching, env_args={"masked": True})) == 4
+
+
+def test_a_report_never_imports_what_a_folder_names(tmp_path, monkeypatch):
+    from synthetic_runs import write_run
+
+    (tmp_path / "stranger.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    for number, env in enumerate(["CartPole-v1", "stranger:Env-v0", "stranger:make"]):
+        write_run(tmp_path / f"run{number}", config={"env": env}, columns={"episode/return": 100})
+    assert [r.strength for r in report(tmp_path, quiet=True)] == [pytest.approx(78, abs=8), None, None]
+    assert "stranger" not in sys.modules
+
+
+def test_variants_cross_with_the_grid(tmp_path, scripted):
+    variants = {"wide": {"algorithm": {"hidden": [32]}}, "../a b": {"num_envs": 2}}
+    plan = with_sweep(seeds=[7, 3], variants=variants, grid={"algorithm": {"learning_rate": [1, 2]}})
+    results = sweep(plan, tmp_path / "out", quiet=True)
+    assert sorted(
+        (r.name, r.config["num_envs"], r.config["algorithm"]["hidden"], r.scores) for r in results
+    ) == [
+        ("../a b algorithm.learning_rate=1", 2, [8], {3: 4, 7: 8}),
+        ("../a b algorithm.learning_rate=2", 2, [8], {3: 5, 7: 9}),
+        ("wide algorithm.learning_rate=1", 4, [32], {3: 4, 7: 8}),
+        ("wide algorithm.learning_rate=2", 4, [32], {3: 5, 7: 9}),
+    ]
+    assert os.listdir(tmp_path) == ["out"]
+
+
+def test_each_environment_gets_its_own_best_settings(tmp_path, scripted):
+    sweep(with_sweep(seeds=1, grid={"env": ["A-v0", "x/B-v0"]}), tmp_path, quiet=True)
+    assert {path.name: read_toml(path)["env"] for path in tmp_path.glob("*.toml")} == {
+        "best-A-v0.toml": "A-v0",
+        "best-x-B-v0.toml": "x/B-v0",
+    }
+
+
+def test_a_sweep_can_grow_but_not_change(tmp_path, scripted):
+    sweep(with_sweep(seeds=2, grid={"epochs": [1]}), tmp_path, quiet=True)
+    grown = with_sweep(seeds=3, parallel=2, grid={"epochs": [1, 2]})
+    sweep(grown, tmp_path, quiet=True)
+    ran = sorted((job.config.algorithm.epochs, job.config.seed) for job in scripted.jobs)
+    assert ran == [(epochs, seed) for epochs in (1, 2) for seed in range(3)]
+    for changed, cause in [
+        (grown | {"steps": 999}, "steps was 128 and is now 999"),
+        (grown | {"env_args": {"masked": True}}, "env_args.masked was None"),
+        (with_sweep(grid={"epochs": [1]}), "it has the setting 'epochs=2'"),
+        (SEARCH, "it has the setting"),
+    ]:
+        with pytest.raises(TrimtabError, match=cause):
+            sweep(changed, tmp_path)
+
+
+def test_a_failed_run_is_repeated_only_on_request(tmp_path, scripted):
+    scripted.answer = lambda job: jobs.Reply(error="Disk full.") if job.config.seed else jobs.Reply(1.0)
+    for _ in range(2):
+        assert sweep(with_sweep(seeds=2), tmp_path, quiet=True)[0].errors == {1: "Disk full."}
+    scripted.answer = lambda job: jobs.Reply(2.0)
+    assert sweep(with_sweep(seeds=2), tmp_path, retry_failed=True, quiet=True)[0].scores == {0: 1, 1: 2}
+    assert [job.config.seed for job in scripted.jobs] == [0, 1, 1]
+
+
+@pytest.mark.parametrize("parallel", [1, 3])
+def test_a_search_prunes_whole_trials_and_closes_in(tmp_path, scripted, parallel):
+    search = {"trials": 25, "space": {"learning_rate": {"low": 0.01, "high": 1}}}
+    best = sweep(with_sweep(seeds=2, parallel=parallel, search=search), tmp_path, quiet=True)[0]
+    tried = list(trials(tmp_path).values())
+    pruned = [trial for trial in tried if trial.pruned]
+    assert len(tried) == 25
+    assert pruned
+    assert all(len(trial.outcomes[0].scores) == len(trial.outcomes[1].scores) < 4 for trial in pruned)
+    assert len({(job.folder, job.config.steps) for job in scripted.jobs}) == len(scripted.jobs)
+    assert {job.config.steps for job in scripted.jobs} == {32, 64, 96, 128}
+    assert (
+        best.config["algorithm"]["learning_rate"] == max(t.parameters["learning_rate"] for t in tried) > 0.85
+    )
+
+
+def test_a_search_survives_values_that_cannot_go_together(tmp_path, scripted):
+    space = {"memory": ["none", "gru"], "shared_network": [True, False]}
+    plan = with_sweep(seeds=1, search={"trials": 12, "stages": 1, "space": space})
+    for retry_failed in (False, True):
+        results = sweep(plan, tmp_path, quiet=True, retry_failed=retry_failed)
+        assert 0 < sum(bool(result.scores) for result in results) < len(results) == 12
+
+
+def search_of(**space):
+    return with_sweep(search={"space": space})
+
+
+@pytest.mark.parametrize(
+    ("plan", "message"),
+    [
+        (RUN | {"seeds": 3}, r"put it under \[sweep\]"),
+        ({"env": "CartPole-v1"}, "needs 'steps'"),
+        ({"steps": 5}, "needs 'env'"),
+        (with_sweep(sedes=3), "Did you mean 'seeds'"),
+        (with_sweep(seeds=0), "'seeds' cannot be 0"),
+        (with_sweep(seeds=[1, 1]), "listed twice"),
+        (with_sweep(seeds=[-1]), "'seed' cannot be -1"),
+        (with_sweep(address="auto"), "needs backend"),
+        (with_sweep(grid={"learning_rat": [1]}), "Did you mean 'learning_rate'"),
+        (with_sweep(grid={"learning_rate": 0.1}), "give it a .list"),
+        (with_sweep(grid={"gamma": [0.9, 2]}), "'gamma' cannot be 2"),
+        (with_sweep(grid={"gamma": [0.9, 0.9]}), "both be named"),
+        (with_sweep(grid={"seed": [1, 2]}), "Use seeds"),
+        (with_sweep(grid={key: list(range(1000)) for key in "abcd"}), "the limit is 10,000"),
+        (with_sweep(grid={"epochs": [1]}, search={"space": {"gamma": [0.9]}}), "cannot have a grid"),
+        (with_sweep(search={"trials": 3}), "needs the setting 'space'"),
+        (search_of(gamma={"low": 0.9, "high": 0.5}), "must be below high"),
+        (search_of(gamma={"low": 0, "high": 0.5, "log": True}), "above 0"),
+        (search_of(gamma={"low": 0.9, "high": 1.5}), "'gamma' cannot be 1.5"),
+        (search_of(gamma={"min": 0.9, "high": 1}), "low"),
+        (search_of(gamma={"low": 0, "high": 1}), "Write 0.0"),
+        (search_of(env=["A-v0"]), "cannot choose 'env'"),
+    ],
+)
+def test_a_bad_plan_is_refused_before_anything_is_written(tmp_path, plan, message):
+    with pytest.raises(TrimtabError, match=message):
+        sweep(plan, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_folder_with_other_files_is_left_alone(tmp_path):
+    (tmp_path / "best.toml").write_text("mine")
+    with pytest.raises(TrimtabError, match="not a sweep's folder"):
+        sweep(RUN, tmp_path)
+    assert os.listdir(tmp_path) == ["best.toml"]
