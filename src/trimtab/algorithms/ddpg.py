@@ -5,7 +5,6 @@ import torch
 from trimtab.algorithms.base import Context
 from trimtab.algorithms.off_policy import ActorCritic, ActorCriticLearner
 from trimtab.collect.actor import Exploration
-from trimtab.compute.optimizer import Target
 from trimtab.compute.schedules import Scheduled, value_at
 from trimtab.compute.step import Tensors
 
@@ -29,7 +28,7 @@ class DDPGLearner(ActorCriticLearner):
     def __init__(self, settings: DDPG, context: Context) -> None:
         policy = settings.make_policy(context, continuous="deterministic", orthogonal=False)
         super().__init__(settings, context, policy, critics=1)
-        self.target_actor = Target(policy.network)
+        self.target_actor = self.policy_target()
         self.step = self.compiled("update", self.update)
 
     def exploration(self, steps: int) -> Exploration:

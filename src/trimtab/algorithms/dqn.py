@@ -9,7 +9,6 @@ from pydantic import Field, PositiveInt, model_validator
 from trimtab.algorithms.base import Context
 from trimtab.algorithms.off_policy import OffPolicy, OffPolicyLearner, require_fraction
 from trimtab.collect.actor import Exploration
-from trimtab.compute.optimizer import Target
 from trimtab.compute.schedules import Linear, Scheduled, value_at
 from trimtab.compute.step import Tensors
 
@@ -60,7 +59,7 @@ class DQNLearner(OffPolicyLearner):
     def __init__(self, settings: DQN, context: Context) -> None:
         architecture = {"discrete": settings.exploration, "dueling": settings.dueling, "orthogonal": False}
         super().__init__(settings, context, settings.make_policy(context, **architecture))
-        self.target = Target(self.policy.network)
+        self.target = self.policy_target()
         self.adam = self.optimizer(self.policy, "policy")
         self.level = "epsilon" if settings.exploration == "epsilon_greedy" else "temperature"
         self.step = self.compiled("update", self.update)

@@ -135,6 +135,18 @@ class OffPolicyLearner(Learner):
         self.share("#weight", batch.weights)
         self._learning_rate = self.share("#learning_rate", np.zeros((), np.float32))
         self._noises: list[np.ndarray] = []
+        self._policy_targets: list[Target] = []
+
+    def policy_target(self) -> Target:
+        """A copy of the policy's network that is to trail it."""
+        self._policy_targets.append(Target(self.policy.network))
+        return self._policy_targets[-1]
+
+    def begin(self, steps: int, iteration: int) -> None:
+        super().begin(steps, iteration)
+        if iteration == 1:  # The policy may have been given initial weights since it was copied.
+            for target in self._policy_targets:
+                target.follow(self.policy.network, 1.0)
 
     def share(self, name: str, array: np.ndarray) -> np.ndarray:
         """Make an array an input of every update: what is written to it, the update sees."""

@@ -6,7 +6,6 @@ from pydantic import NonNegativeFloat, PositiveInt
 from trimtab.algorithms.base import Context
 from trimtab.algorithms.off_policy import ActorCritic, ActorCriticLearner
 from trimtab.collect.actor import Exploration
-from trimtab.compute.optimizer import Target
 from trimtab.compute.schedules import Scheduled, value_at
 from trimtab.compute.step import Tensors
 
@@ -36,7 +35,7 @@ class TD3Learner(ActorCriticLearner):
     def __init__(self, settings: TD3, context: Context) -> None:
         policy = settings.make_policy(context, continuous="deterministic", orthogonal=False)
         super().__init__(settings, context, policy, critics=2)
-        self.target_actor = Target(policy.network)
+        self.target_actor = self.policy_target()
         self.share_noise("#next_noise")
         self.step = self.compiled("critic update", self.update_critics)
         self.actor_step = self.compiled("actor update", self.update_actor)
