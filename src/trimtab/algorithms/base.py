@@ -105,6 +105,8 @@ class Learner(nn.Module):
 
     stride: int | None = None
     """With one worker, `learn` is called after every so many rows; None: once for the whole rollout."""
+    max_lag: int = 0
+    """Workers collect so many rollouts ahead, and so act with a policy that is as many iterations old."""
 
     def __init__(self, settings: Algorithm, context: Context, policy: Policy) -> None:
         super().__init__()

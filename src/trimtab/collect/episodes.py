@@ -1,6 +1,6 @@
 """Playing whole episodes for evaluation. An episode's result depends on its number alone."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,7 @@ from trimtab.spaces.layout import Arrays, Layout
 STEP_CAP = 10_000
 ATARI_STEP_CAP = 108_000
 Player = Policy | Callable[[Any], Any]
+Playing = Generator[None, None, list[dict[str, Any]]]
 
 
 @dataclass(frozen=True)
@@ -53,18 +54,28 @@ class Episode:
 
 def play(player: Player, task: Task, plan: Plan) -> list[dict[str, Any]]:
     """One row for each episode, in the plan's order. The environments are new, and closed afterwards."""
+    steps = play_by_step(player, task, plan)
+    try:
+        while True:
+            next(steps)
+    except StopIteration as finished:
+        return finished.value
+
+
+def play_by_step(player: Player, task: Task, plan: Plan) -> Playing:
+    """`play`, with a pause after each step."""
     if not plan.numbers:
         return []
     envs = [task.make()]
     try:
         game = _Game(player, task, plan, envs[0])
         if isinstance(envs[0], VectorEnv):
-            game.play_in_rounds(envs[0])
+            yield from game.play_in_rounds(envs[0])
         else:
             # A plain function may keep a memory of its own, so it sees one episode at a time.
             count = min(plan.num_envs, len(plan.numbers)) if isinstance(player, Policy) else 1
             envs += (task.make() for _ in range(count - 1))
-            game.play(envs)
+            yield from game.play(envs)
         return [game.rows[number] for number in plan.numbers]
     finally:
         for env in envs:
@@ -96,7 +107,7 @@ class _Game:
     def _seed(self, number: int) -> int:
         return episode_seed(self.plan.seed, "evaluation", number)
 
-    def play(self, idle: list[Any]) -> None:
+    def play(self, idle: list[Any]) -> Iterator[None]:
         idle, waiting = list(idle), list(reversed(self.plan.numbers))
         playing: list[tuple[Episode, Any]] = []
         try:
@@ -115,6 +126,7 @@ class _Game:
                         self.rows[episode.number] = episode.row(self.reader, not (terminated or truncated))
                         idle.append(env)
                 playing = [pair for pair in playing if pair[0].number not in self.rows]
+                yield
         except TrimtabError as error:
             raise TrimtabError(
                 f"Evaluation episode {episode.number}, step {episode.length}: {error}"
@@ -126,7 +138,7 @@ class _Game:
             raise TrimtabError(f"{fault[1]}.")
         episode.log.add(info.get("log"))
 
-    def play_in_rounds(self, env: VectorEnv) -> None:
+    def play_in_rounds(self, env: VectorEnv) -> Iterator[None]:
         """Each round resets the whole VectorEnv and counts only the first episode in each of its slots."""
         size, reader = env.num_envs, self.reader
         envs = VectorEnvs(self.task, reader, self.plan.seed, range(size), env)
@@ -158,6 +170,7 @@ class _Game:
                     if episode.number not in self.rows and (ended or episode.length >= self.cap):
                         episode.log.add(logs.get(i) if ended else envs.logs[i].take())
                         self.rows[episode.number] = episode.row(reader, not ended)
+                yield
 
     def _act(self, episodes: list[Episode]) -> list[Any]:
         policy = self.player

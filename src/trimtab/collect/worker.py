@@ -1,25 +1,30 @@
 """A worker: a collector with its environments and a policy. It computes the same wherever it runs."""
 
-from dataclasses import dataclass
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
 
-from trimtab.collect.actor import ActorFactory, Exploration
+from trimtab.collect.actor import Actor, ActorFactory, Exploration
 from trimtab.collect.collector import Collector, Interleaved
 from trimtab.collect.episodes import Plan, play
 from trimtab.compute.scope import torch_scope
+from trimtab.compute.state import undone
 from trimtab.compute.step import Compute
 from trimtab.envs.interface import Interface, Reader
+from trimtab.envs.masks import MASK
 from trimtab.envs.plain import PlainEnvs
 from trimtab.envs.rollout import Rollout
 from trimtab.envs.task import Task
 from trimtab.envs.vector import VectorEnvs
 from trimtab.metrics.metrics import Metrics
 from trimtab.policies.policy import Policy
-from trimtab.seeding import derive_seed
+from trimtab.seeding import derive_seed, stream
+from trimtab.spaces.batches import bounds
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,10 @@ class WorkerSpec:
     make_actor: ActorFactory
     exploration: Exploration
 
+    @property
+    def envs_each(self) -> int:
+        return self.num_envs // self.workers
+
 
 @dataclass(frozen=True)
 class Request:
@@ -49,6 +58,10 @@ class Harvest:
     summaries: list[Any]
     """For each stateful transform, what it saw in this rollout."""
     metrics: Any
+    lag: int = 0
+    """How many iterations ago the policy that acted was the driver's."""
+    fresh: dict[int, str] = field(default_factory=dict)
+    """The environments that a restart could not bring back to their episodes, each with the reason."""
 
 
 class Worker:
@@ -57,7 +70,7 @@ class Worker:
     ) -> None:
         """`env` is an environment already made, to use as the first."""
         self.spec, self.index, self.policy = spec, index, policy
-        size = spec.num_envs // spec.workers
+        size = spec.envs_each
         indices = range(index * size, (index + 1) * size)
         reader = Reader(spec.interface, policy.distribution.choice_sizes())
         with self._scope("build"):
@@ -104,15 +117,48 @@ class Worker:
         self.collector.envs.close()
 
 
-class Workers(Protocol):
-    """A run's workers on some backend. They always act with the driver's current policy."""
+def rehearse(actor: Actor, policy: Policy, spec: WorkerSpec) -> None:
+    """Act once on made-up inputs. That settles the acting path and loads its code, and changes nothing."""
+    rng, size, distribution = stream(spec.seed, "rehearsal"), (1, spec.envs_each), policy.distribution
+    inputs = {
+        name: rng.normal(size=(2, spec.envs_each, *(space.shape or ())))
+        .clip(*bounds(space))
+        .astype(space.dtype)
+        for name, space in policy.input_spaces.items()
+    }
+    if MASK in inputs:
+        inputs[MASK][:] = True
+    rollout = Rollout(
+        inputs=inputs,
+        finals={name: array[1:] for name, array in inputs.items()},
+        actions=policy.actions.allocate(*size),
+        samples=np.zeros((*size, distribution.sample_size), np.float32),
+        outputs=np.zeros((*size, distribution.output_size), np.float32),
+        rewards=np.zeros(size),
+        terminated=np.zeros(size, np.bool_),
+        truncated=np.zeros(size, np.bool_),
+        valid=np.ones(size, np.bool_),
+    )
+    with torch_scope(spec.seed, spec.threads, policy.device), undone(policy):
+        actor.begin(rollout, distribution.draw_noise(rng, spec.envs_each)[None])
+        actor.explore(spec.exploration)
+        actor.act(0)
 
-    def collect(self, request: Request) -> list[Harvest]:
-        """One rollout from each worker, in worker order."""
+
+class Workers(Protocol):
+    """A run's workers on some backend."""
+
+    def collect(self, requests: Sequence[Request]) -> list[Harvest]:
+        """The first request's rollout from each worker, in worker order.
+
+        Every request that is new gets the driver's current policy. Those after the first are collected
+        ahead, while the driver learns.
+        """
 
     def evaluate(self, plan: Plan) -> list[dict[str, Any]]: ...
 
-    def state_dict(self) -> list[Any]: ...
+    def state_dict(self) -> list[Any]:
+        """As of the last rollout handed over: what was collected ahead is left out."""
 
     def load_state_dict(self, states: list[Any]) -> dict[int, str]:
         """Returns the environments that had to start a fresh episode, each with the reason."""
@@ -125,14 +171,37 @@ class InlineWorkers:
 
     def __init__(self, spec: WorkerSpec, policy: Policy, compute: Compute, env: Any) -> None:
         self.workers = [Worker(spec, i, policy, compute, None if i else env) for i in range(spec.workers)]
+        # By request number: the workers' states before it, and their harvests.
+        self._ahead: dict[int, tuple[list[Any], list[Harvest]]] = {}
 
-    def collect(self, request: Request) -> list[Harvest]:
-        return [worker.collect(request) for worker in self.workers]
+    def collect(self, requests: Sequence[Request]) -> list[Harvest]:
+        if len(requests) == 1:
+            return self._collect(requests[0])
+        # Nothing is gained by collecting ahead here, but the result is the same as on other backends.
+        for lag, request in enumerate(requests):
+            if request.number not in self._ahead:
+                states = [worker.state_dict() for worker in self.workers]
+                harvests = [replace(harvest, lag=lag) for harvest in self._collect(request)]
+                self._ahead[request.number] = states, copy.deepcopy(harvests)
+        return self._ahead.pop(requests[0].number)[1]
+
+    def _collect(self, request: Request) -> list[Harvest]:
+        harvests = []
+        for worker in self.workers:
+            try:
+                harvests.append(worker.collect(request))
+            except Exception as error:
+                if len(self.workers) > 1:
+                    error.add_note(f"In worker {worker.index}.")
+                raise
+        return harvests
 
     def evaluate(self, plan: Plan) -> list[dict[str, Any]]:
         return self.workers[0].evaluate(plan)
 
     def state_dict(self) -> list[Any]:
+        if self._ahead:
+            return self._ahead[min(self._ahead)][0]
         return [worker.state_dict() for worker in self.workers]
 
     def load_state_dict(self, states: list[Any]) -> dict[int, str]:

@@ -1,5 +1,7 @@
 """Training on experience that workers collect: collect, learn, merge statistics."""
 
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -9,6 +11,9 @@ from gymnasium.vector import VectorEnv
 from trimtab.algorithms.base import Context
 from trimtab.collect.actor import Exploration
 from trimtab.collect.episodes import Plan
+from trimtab.collect.processes import ProcessLink
+from trimtab.collect.ray_actors import ray_launcher
+from trimtab.collect.supervisor import Supervisor
 from trimtab.collect.worker import Harvest, InlineWorkers, Request, Workers, WorkerSpec
 from trimtab.compute.step import Compute
 from trimtab.envs.interface import Interface
@@ -50,12 +55,29 @@ class OnlineTraining:
                 *(self.learner.make_actor, self.learner.exploration(0)),
             )
             self.interleaved = config.workers == 1 and self.learner.stride is not None
-            if config.backend in ("process", "ray"):
-                raise TrimtabError(f"The backend '{config.backend}' is not available.")
-            self.workers: Workers = InlineWorkers(spec, self.learner.policy, compute, env)
+            self.workers = self._start_workers(config, spec, compute, env)
         except BaseException:
             task.release(env)
             raise
+        if not isinstance(self.workers, InlineWorkers):
+            task.release(env)
+
+    def _start_workers(self, config: RunConfig, spec: WorkerSpec, compute: Compute, env: Any) -> Workers:
+        backend, policy = config.backend, self.learner.policy
+        if backend == "auto":
+            backend = "ray" if config.ray_address else "process" if config.workers > 1 else "inline"
+        if self.interleaved and backend != "inline":
+            notify(f"With one worker, {type(config.algorithm).__name__} runs inline, to learn between steps.")
+        if self.interleaved or backend == "inline":
+            return InlineWorkers(spec, policy, compute, env)
+        launch = (
+            ray_launcher(config.ray_address, config.worker_resources, config.workers)
+            if backend == "ray"
+            else partial(ProcessLink, config.threads)
+        )
+        return Supervisor(
+            spec, policy, compute, self.metrics, launch, config.worker_timeout, config.max_restarts
+        )
 
     def iterate(self, iteration: int) -> None:
         """Train for the iteration with this number, counted from 1."""
@@ -63,7 +85,7 @@ class OnlineTraining:
         if iteration == 1 and learner.policy.transforms.stateful:
             # Statistics are frozen within an iteration, so the first needs some to start from.
             request = Request(min(WARM_UP_STEPS, self.rollout_steps), 0, learner.exploration(0))
-            self._absorb(self.workers.collect(request))
+            self._absorb(self._collect([request]))
         learner.begin(self.steps, iteration)
         request = Request(self.rollout_steps, iteration, learner.exploration(self.steps))
         began, self._learning = perf_counter(), 0.0
@@ -72,7 +94,9 @@ class OnlineTraining:
             harvests = [self.workers.workers[0].collect(request, (learner.stride, self._learn))]
             self.rollout = harvests[0].rollout
         else:
-            harvests = self.workers.collect(request)
+            harvests = self._collect(
+                [replace(request, number=iteration + i) for i in range(learner.max_lag + 1)]
+            )
             self.rollout = Rollout.side_by_side([harvest.rollout for harvest in harvests])
             self._learn(self.rollout, 0, self.rollout_steps)
         self.metrics.log("time/collect", perf_counter() - began - self._learning, "sum")
@@ -80,6 +104,13 @@ class OnlineTraining:
         learner.end()
         self._absorb(harvests)
         learner.policy.exploration = learner.exploration(self.steps).get("level")
+
+    def _collect(self, requests: list[Request]) -> list[Harvest]:
+        harvests = self.workers.collect(requests)
+        if len(requests) > 1:
+            self.metrics.log("train/policy_lag", harvests[0].lag, "max")
+        self._cut("Restarted", {i: reason for harvest in harvests for i, reason in harvest.fresh.items()})
+        return harvests
 
     def _learn(self, rollout: Rollout, start: int, stop: int) -> Exploration:
         began = perf_counter()
@@ -113,10 +144,13 @@ class OnlineTraining:
                     "same order, or start a new run from its weights with initial_weights."
                 )
         self.steps, self.episodes = state["steps"], state["episodes"]
-        if fresh := self.workers.load_state_dict(state["workers"]):
+        self._cut("Resumed", self.workers.load_state_dict(state["workers"]))
+
+    def _cut(self, event: str, fresh: dict[int, str]) -> None:
+        if fresh:
             self.learner.episodes_cut(list(fresh))
             notify(
-                f"Resumed with fresh episodes in {len(fresh)} of {self.num_envs} environments, because "
+                f"{event} with fresh episodes in {len(fresh)} of {self.num_envs} environments, because "
                 f"{next(iter(fresh.values()))}. All else is restored, but the run will not match an "
                 "uninterrupted one bit for bit."
             )

@@ -1,0 +1,124 @@
+"""The far end of a link: a worker that answers the supervisor's calls, in a process or a Ray actor."""
+
+import dataclasses
+import pickle
+import traceback
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+
+from trimtab.collect.episodes import Plan, Playing, play_by_step
+from trimtab.collect.worker import Harvest, Request, Worker, rehearse
+from trimtab.compute.scope import torch_scope
+from trimtab.compute.state import plain_settings
+from trimtab.compute.step import Compute, Mode
+from trimtab.envs.rollout import Rollout
+from trimtab.errors import TrimtabError
+from trimtab.policies.policy import Policy, load_weights
+
+
+@dataclass
+class Reply:
+    value: Any = None
+    state: bytes | None = None
+    """The worker's state after this call, if that has changed. It stays pickled until it is needed."""
+    error: str | None = None
+
+
+@dataclass
+class Weights:
+    """What can change in a policy during a run."""
+
+    arrays: dict[str, Any]
+    settings: dict[str, Any]
+    exploration: float | None
+
+    @classmethod
+    def of(cls, policy: Policy) -> "Weights":
+        # A pickled tensor would bring along the optimiser's whole buffer, of which it is a view.
+        arrays = {
+            name: value.cpu().numpy() if isinstance(value, torch.Tensor) else value
+            for name, value in policy.state_dict().items()
+        }
+        settings = {name: owner[key] for name, (owner, key) in plain_settings(policy).items()}
+        return cls(arrays, settings, policy.exploration)
+
+    def load_into(self, policy: Policy) -> None:
+        load_weights(policy, self.arrays)
+        for name, (owner, key) in plain_settings(policy).items():
+            owner[key] = self.settings.get(name, owner[key])
+        policy.exploration = self.exploration
+
+
+class Host:
+    def __init__(self) -> None:
+        self.worker: Worker
+        self._evaluation: tuple[int, Playing] | None = None
+
+    def answer(self, method: str, common: bytes, own: bytes) -> bytes:
+        """Call a method with the argument that all workers get, followed by this worker's own."""
+        try:
+            return cloudpickle.dumps(getattr(self, method)(pickle.loads(common), *pickle.loads(own)))
+        except TrimtabError as error:
+            return pickle.dumps(Reply(error=str(error)))
+        except Exception as error:
+            summary = "".join(traceback.format_exception_only(error)).strip()
+            return pickle.dumps(Reply(error=f"{summary}\n\n{traceback.format_exc().rstrip()}"))
+
+    def start(self, run: Any, index: int, mode: Mode, paths: dict[str, str], state: bytes | None) -> Reply:
+        code, packed = run
+        code.install()
+        parts = pickle.loads(packed)
+        spec, policy = parts["task"], parts["policy"]
+        self.worker = Worker(spec, index, policy, Compute(mode, torch.device("cpu"), paths=paths))
+        # Compiled code loads now, so that it does not count against the first rollout's timeout.
+        rehearse(self.worker.collector.actor, policy, spec)
+        return Reply(self.worker.load_state_dict(state and pickle.loads(state)))
+
+    def collect(self, weights: Weights, request: Request) -> Reply:
+        weights.load_into(self.worker.policy)
+        harvest = self.worker.collect(request)
+        state = cloudpickle.dumps(self.worker.state_dict())
+        return Reply(dataclasses.replace(harvest, rollout=_compact(harvest.rollout)), state)
+
+    def evaluate(self, weights: Weights, serial: int, plan: Plan, seconds: float) -> Reply:
+        """Go on with the evaluation that has this serial number. The value is None until it is done.
+
+        It stops after so many seconds, so that the supervisor can tell a long evaluation from a hung one.
+        """
+        worker, until = self.worker, monotonic() + seconds
+        if self._evaluation is None or self._evaluation[0] != serial:
+            weights.load_into(worker.policy)
+            self._evaluation = serial, play_by_step(worker.policy, worker.spec.task, plan)
+        with torch_scope(plan.seed, worker.spec.threads, "cpu"):
+            try:
+                while True:
+                    next(self._evaluation[1])
+                    if monotonic() >= until:
+                        return Reply()
+            except StopIteration as finished:
+                return Reply(finished.value)
+
+    def close(self, _: None) -> Reply:
+        self._evaluation = None
+        self.worker.close()
+        return Reply()
+
+
+def _compact(rollout: Rollout) -> Rollout:
+    """Only the last observations that mean something, which halves a rollout of images."""
+    ended = rollout.ended
+    return dataclasses.replace(rollout, finals={name: array[ended] for name, array in rollout.finals.items()})
+
+
+def expand(harvest: Harvest) -> Harvest:
+    """A harvest that has arrived, as it was before `_compact`."""
+    rollout, ended = harvest.rollout, harvest.rollout.ended
+    for name, rows in rollout.finals.items():
+        rollout.finals[name] = np.zeros((*ended.shape, *rows.shape[1:]), rows.dtype)
+        rollout.finals[name][ended] = rows
+    return harvest
