@@ -16,6 +16,7 @@ from toy_learner import Learner, batch, mlp, step_of
 from trimtab.compute import step as step_module
 from trimtab.compute.graph import Graph
 from trimtab.compute.scope import torch_scope
+from trimtab.compute.step import Compute
 from trimtab.errors import TrimtabError
 
 pytestmark = pytest.mark.skipif(not shutil.which(os.environ.get("CXX", "g++")), reason="needs a C++ compiler")
@@ -144,6 +145,33 @@ def test_a_library_that_disagrees_is_not_used(cache, monkeypatch, caplog):
     step, eager = step_of(new_learner(), "auto"), step_of(new_learner(), "off")
     assert train(step, range(2)) == train(eager, range(2))
     assert "compiled form gives a different" in caplog.text
+
+
+def test_matrix_products_of_every_layout_agree_with_float64(cache):
+    def products(inputs):
+        results = {}
+        for index in range(len(shapes)):
+            a, b, c = (inputs[f"{name}{index}"] for name in "abc")
+            (_, rows, depth), columns = a.shape, b.shape[2]
+            a_t, b_t = a[0].view(depth, rows).T, b[0].view(columns, depth).T
+            forms = (
+                a[0] @ b[0],
+                a_t @ b[0],
+                torch.addmm(c, a[0], b_t),
+                torch.baddbmm(c, a[:1].expand_as(a), b),
+            )
+            results |= {f"{index} {form}": value for form, value in enumerate(forms)}
+        return results | {"scaled": torch.addmm(c, a[0], b[0], beta=2), "double": a.double() @ b.double()}
+
+    shapes = [(1, 37, 5), (40, 33, 1), (3, 513, 4), (9, 1, 17), (15, 35, 83), (8, 16, 101), (7, 512, 50)]
+    with torch_scope(0, 1, "cpu"):
+        inputs = {}
+        for index, (rows, depth, columns) in enumerate(shapes):
+            sizes = {"a": (2, rows, depth), "b": (2, depth, columns), "c": (columns,)}
+            inputs |= {f"{name}{index}": torch.randn(size) for name, size in sizes.items()}
+        actual = Compute("on", "cpu").step("products", products, nn.Module(), training=False)(inputs)
+    expected = products({name: value.double() for name, value in inputs.items()})
+    torch.testing.assert_close(actual, expected, rtol=1e-5, atol=2e-4, check_dtype=False)
 
 
 @pytest.fixture

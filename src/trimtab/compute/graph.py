@@ -32,6 +32,7 @@ _OPTIONS = {
     # They take 270 MB, and as long to build as they save over four steps.
     "aot_inductor.precompile_headers": False,
 }
+_MATMUL, _PRODUCTS = Path(__file__).with_name("matmul.cpp"), ("mm", "addmm", "bmm", "baddbmm")
 _VALUE_READERS = {"tolist", "numpy", "item", "__array__", "__bool__", "__float__", "__int__", "__index__"}
 
 
@@ -127,7 +128,8 @@ class Graph:
         }
         self.state = [tensor for tensor in recorder.outside if tensor not in self._views]
         recorder.note([(view, owner, _start(view, owner)) for view, owner in self._views.items()])
-        recorder.note(torch.__version__, torch.get_num_threads(), _processor(), Path(__file__).read_bytes())
+        recorder.note(torch.__version__, torch.get_num_threads(), _processor())
+        recorder.digest.update(Path(__file__).read_bytes() + _MATMUL.read_bytes())
         self.key = recorder.digest.hexdigest()[:32]
 
     def build(self, scratch: Path) -> Path:
@@ -143,7 +145,7 @@ class Graph:
                 *arguments
             )
             try:
-                with torch.no_grad():
+                with torch.no_grad(), _own_products():
                     return Path(str(aot_compile(traced, arguments, options=dict(_OPTIONS))))
             finally:
                 clear_caches()  # They point into `scratch`.
@@ -170,6 +172,25 @@ def require_compiler() -> None:
     compiler = os.environ.get("CXX", default)
     if shutil.which(compiler) is None:
         raise Uncompilable(f"no C++ compiler was found (install {compiler}, or name another in CXX)")
+
+
+@contextmanager
+def _own_products() -> Iterator[None]:
+    """Send the library's matrix products to matmul.cpp, where that is faster than BLAS."""
+    from torch._inductor.codecache import AotCodeCompiler
+
+    original, compile_sources = vars(AotCodeCompiler)["compile"], AotCodeCompiler.compile
+
+    def with_own_products(graph: Any, wrapper: str, kernels: str, *args: Any, **kwargs: Any) -> Any:
+        renames = "".join(f"#define aoti_torch_cpu_{name}_out trimtab_{name}_out\n" for name in _PRODUCTS)
+        return compile_sources(graph, renames + wrapper, kernels + _MATMUL.read_text(), *args, **kwargs)
+
+    if torch.get_num_threads() == 1 and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):
+        AotCodeCompiler.compile = with_own_products  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        AotCodeCompiler.compile = original  # type: ignore[method-assign]
 
 
 @contextmanager
