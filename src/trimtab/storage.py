@@ -108,7 +108,7 @@ def _split(node: Any, arrays: dict[str, np.ndarray], where: str) -> Any:
         items = [_split(item, arrays, where) for item in node]
         return items if isinstance(node, list) else {"$tuple": items}
     raise TrimtabError(
-        f"'{where.lstrip('/')}' holds a {type(node).__name__}, which cannot be checkpointed. "
+        f"'{where.lstrip('/')}' holds a value of type {type(node).__name__}, which cannot be checkpointed. "
         "Use arrays and JSON values (numbers, text, lists, dicts, None)."
     )
 

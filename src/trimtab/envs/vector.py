@@ -3,6 +3,7 @@
 import copy
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import iterate
@@ -15,6 +16,14 @@ from trimtab.errors import TrimtabError
 from trimtab.spaces.layout import Arrays
 
 
+class _CopiesFinal(gym.Wrapper):
+    """SyncVectorEnv keeps a last observation without copying it, and the reset may overwrite it."""
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        return copy.deepcopy(result) if result[2] or result[3] else result
+
+
 class VectorEnvs(EnvBatch):
     def __init__(self, task: Task, reader: Reader, seed: int, indices: range, env: VectorEnv) -> None:
         super().__init__(task, reader, seed, indices)
@@ -22,6 +31,8 @@ class VectorEnvs(EnvBatch):
         # Gymnasium's own classes share one metadata dict, so their attribute is the one to trust.
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self.mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
+        if self.mode is AutoresetMode.SAME_STEP and isinstance(env.unwrapped, SyncVectorEnv):
+            env.unwrapped.envs = [_CopiesFinal(part) for part in env.unwrapped.envs]
         self.resetting = np.zeros(self.size, np.bool_)
         self.starts = 0
         self.shape = None if reader.simple_shape is None else (self.size, *reader.simple_shape)

@@ -1,6 +1,7 @@
 """A run's folder: its lock, its checkpoints and its policies."""
 
 import re
+import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -50,6 +51,7 @@ class RunFolder:
         self._lock = filelock.FileLock(self.path / LOCK, timeout=0, thread_local=False)
         try:
             self._refuse_if_occupied(path, resume)
+            self._is_new = not self.path.exists()
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire()
         except filelock.Timeout:
@@ -110,6 +112,8 @@ class RunFolder:
 
     def close(self) -> None:
         self._lock.release()
+        if self._is_new and {path.name for path in self.path.glob("*")} <= {LOCK}:  # The run never began.
+            shutil.rmtree(self.path, ignore_errors=True)
 
 
 def stored_policy(path: str | Path, checkpoint: str | int = "last") -> dict[str, Any]:

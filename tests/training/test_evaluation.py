@@ -1,0 +1,71 @@
+import csv
+import io
+
+import numpy as np
+import pytest
+import scipy.stats
+from toy_envs import Counter, Errand, small_ppo, trainer
+
+import trimtab as tt
+
+
+@pytest.mark.parametrize("deterministic", [True, False])
+@pytest.mark.parametrize(("task", "memory"), [("Pendulum-v1", None), (Errand, "lstm")])
+def test_episodes_do_not_depend_on_num_envs(task, memory, deterministic):
+    policy = trainer(task, small_ppo(memory=memory)).fit(1).policy
+    settings = {"episodes": 19, "deterministic": deterministic, "max_steps": 20}
+    reports = [tt.evaluate(policy, task, num_envs=n, **settings).episodes for n in (1, 3, 40)]
+    assert reports[0] == reports[1] == reports[2]
+    assert reports[0] != tt.evaluate(policy, task, seed=1, **settings).episodes
+
+
+class ShortOrLong(Counter):
+    def reset(self, *, seed=None, options=None):
+        result = super().reset(seed=seed)
+        self.length = self.np_random.choice([1, 21])
+        return result
+
+
+def test_short_episodes_are_not_favoured():
+    report = tt.evaluate(trainer(ShortOrLong).policy, ShortOrLong, episodes=64, num_envs=64)
+    assert report.episodes == tt.evaluate(lambda observation: 0, ShortOrLong, episodes=64).episodes
+    assert 7 < report.mean_return < 15
+
+
+def test_evaluation_has_its_own_stream():
+    seeds = []
+
+    class Seeded(Counter):
+        def reset(self, *, seed=None, options=None):
+            seeds.append(seed)
+            return super().reset(seed=seed)
+
+    trainer(Seeded, validate_every=2).fit(iterations=2).evaluate()
+    assert len(set(seeds)) == len(seeds) > 40
+
+
+def test_an_endless_episode_meets_the_cap(caplog):
+    (row,) = tt.evaluate(lambda observation: 0, lambda: Counter(np.inf), episodes=1).episodes
+    assert (row["length"], row["capped"]) == (10_000, True) and "had not ended" in caplog.text
+
+
+@pytest.mark.parametrize("count", [2, 3, 10, 1000])
+def test_the_interval_is_students(count):
+    returns = np.random.default_rng(0).normal(size=count)
+    expected = scipy.stats.t.interval(0.95, count - 1, returns.mean(), scipy.stats.sem(returns))
+    assert tt.Report([{"return": float(value)} for value in returns]).interval == pytest.approx(
+        expected, rel=1e-4
+    )
+
+
+def test_csv_keeps_text_as_text(tmp_path):
+    report = tt.evaluate(lambda observation: 0, tt.Task(Counter, test=["=1+1", 'a,"b"\nc']), split="test")
+    text = report.to_csv(tmp_path / "episodes.csv")
+    rows = list(csv.DictReader(io.StringIO(text)))
+    assert [row["scenario"] for row in rows] == ["'=1+1", 'a,"b"\nc'] and rows[0]["return"] == "3.0"
+    assert (tmp_path / "episodes.csv").read_text() == text
+
+
+def test_a_policy_for_another_environment_is_refused():
+    with pytest.raises(tt.TrimtabError, match="trained with observation"):
+        tt.evaluate(trainer().policy, "Acrobot-v1")
