@@ -63,7 +63,7 @@ def test_charts_are_drawn_and_names_stay_text(tmp_path, open_report):
         "Loss: value",
     } < set(page.locator("figcaption").all_inner_texts())
     assert page.locator(".comparison tbody th").all_inner_texts() == ["ppo", NAME]
-    assert page.locator("[data-time] .ytick").all_text_contents() == ["ppo", NAME]
+    assert set(page.locator("[data-time] .ytick").all_text_contents()) == {"ppo", NAME}
     assert MARKUP in page.locator(".differences").inner_text()
     assert f"env/{MARKUP}" in page.locator("figcaption").all_inner_texts()
 

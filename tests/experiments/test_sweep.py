@@ -1,6 +1,5 @@
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -8,6 +7,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from isolation import needs_loopback_only
 from sweep_envs import Matching
 
 import trimtab as tt
@@ -66,7 +66,13 @@ def inline(monkeypatch):
 @pytest.fixture
 def scripted(inline):
     """No training: a run scores its learning rate, plus its seed."""
-    inline.answer = lambda job: jobs.Reply(job.config.algorithm.learning_rate + job.config.seed, 0.0)
+
+    def answer(job):
+        job.folder.mkdir(exist_ok=True)
+        (job.folder / "config.toml").touch()
+        return jobs.Reply(job.config.algorithm.learning_rate + job.config.seed, 0.0)
+
+    inline.answer = answer
     return inline
 
 
@@ -162,9 +168,7 @@ def test_failed_runs_are_recorded_and_the_rest_go_on(tmp_path):
     assert "the lights went out" in (tmp_path / "report.html").read_text("utf-8")
 
 
-@pytest.mark.skipif(
-    [name for _, name in socket.if_nameindex()] != ["lo"], reason="Ray starts only on a loopback-only network"
-)
+@needs_loopback_only
 def test_ray_gives_what_local_runs_give(tmp_path, request):
     ray = pytest.importorskip("ray")
     request.addfinalizer(ray.shutdown)
@@ -251,6 +255,12 @@ def test_a_sweep_can_grow_but_not_change(tmp_path, scripted):
             sweep(changed, tmp_path)
 
 
+def test_a_misspelt_environment_can_be_mended_in_place(tmp_path, inline):
+    with pytest.raises(TrimtabError, match=r"Every run failed.*Did you mean 'CartPole-v1'"):
+        sweep(with_sweep(seeds=1) | {"env": "Cartpole-v1"}, tmp_path, quiet=True)
+    assert list(sweep(with_sweep(seeds=1), tmp_path, quiet=True)[0].scores) == [0]
+
+
 def test_a_failed_run_is_repeated_only_on_request(tmp_path, scripted):
     scripted.answer = lambda job: jobs.Reply(error="Disk full.") if job.config.seed else jobs.Reply(1.0)
     for _ in range(2):
@@ -277,8 +287,8 @@ def test_a_search_prunes_whole_trials_and_closes_in(tmp_path, scripted, parallel
 
 
 def test_a_search_survives_values_that_cannot_go_together(tmp_path, scripted):
-    space = {"memory": ["none", "gru"], "shared_network": [True, False]}
-    plan = with_sweep(seeds=1, search={"trials": 12, "stages": 1, "space": space})
+    space = {"critics": [2, 10], "subset": [2, 5]}
+    plan = with_sweep(seeds=1, search={"trials": 12, "stages": 1, "space": space}) | {"algorithm": "redq"}
     for retry_failed in (False, True):
         results = sweep(plan, tmp_path, quiet=True, retry_failed=retry_failed)
         assert 0 < sum(bool(result.scores) for result in results) < len(results) == 12

@@ -62,7 +62,8 @@ class Search(Settings):
             raise ValueError("it must be a table of the settings to search")
         return {
             key: Range(**options) if isinstance(options, Mapping) else as_data(_choices(key, options))
-            for key, options in flatten(table).items()
+            # Sorted, so that the order of the lines has no say in what is tried.
+            for key, options in sorted(flatten(table).items())
         }
 
 

@@ -12,6 +12,7 @@ from trimtab.experiments.comparison import defining_settings
 from trimtab.experiments.jobs import Job, Reply
 from trimtab.experiments.plan import Plan, Range, as_data
 from trimtab.experiments.trials import TRIAL_FILE, Outcome, Role, Trial, run_folder
+from trimtab.training.run_folder import CONFIG
 
 RunKey = tuple[str, int]
 START = "start"
@@ -22,17 +23,21 @@ class Schedule:
 
     def __init__(self, plan: Plan, folder: Path, retry_failed: bool) -> None:
         self.plan, self.folder, self.search = plan, folder, plan.sweep.search
-        stored = [Trial.load(path.parent) for path in sorted(folder.glob(f"*/{TRIAL_FILE}"))]
-        for trial in stored:
-            if change := self._change_since(trial):
+        records = {path: Trial.load(path.parent) for path in sorted(folder.glob(f"*/{TRIAL_FILE}"))}
+        changes = [change for trial in records.values() if (change := self._change_since(trial))]
+        if changes:
+            if any(folder.glob(f"*/*/{CONFIG}")):
                 raise TrimtabError(
-                    f"{folder} holds a different sweep: {change}. Undo that change to continue it, "
+                    f"{folder} holds a different sweep: {changes[0]}. Undo that change to continue it, "
                     "or choose another folder with --out."
                 )
-        self.trials = {trial.name: trial for trial in stored}
+            # No run ever started, as after a misspelt environment, so there is nothing to lose.
+            while records:
+                records.popitem()[0].unlink()
+        self.trials = {trial.name: trial for trial in records.values()}
         for name, (_, point) in plan.settings.items():
             self._add(name, "compare", as_data(point), plan.seeds)
-        for trial in stored if retry_failed else ():
+        for trial in records.values() if retry_failed else ():
             for outcome in trial.outcomes.values():
                 outcome.error = None
             self._save(trial)

@@ -46,7 +46,7 @@ def sweep(
         if not any(setting.scores for setting in settings):
             error = next(error for setting in settings for error in setting.errors.values())
             raise TrimtabError(
-                f"Every run failed: {error} Once that is mended, use --retry-failed or a new --out."
+                f"Every run failed: {error} Once that is mended, use --retry-failed."
             )
         written = _write_best(comparisons, folder)
         try:
