@@ -247,6 +247,7 @@ def refuse_changes(stored: dict[str, Any], given: dict[str, Any]) -> None:
                 flat |= (
                     {f"{key}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {key: value}
                 )
+        flat.pop("algorithm.memmap_dir", None)  # It says where replay is held, not what it holds.
         return flat
 
     old, new = comparable(stored), comparable(given)

@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# A command that runs its arguments in a network namespace with only loopback. Ray probes cloud
+# metadata addresses as it starts, so without one the Ray tests skip.
+ISOLATE ?= $(shell ../shared/tools/loopback-only true 2>/dev/null && echo ../shared/tools/loopback-only)
+
+.PHONY: demo test docs
+
+demo: .venv/.installed
+	out=runs/demo-$$(date +%Y%m%d-%H%M%S) && \
+	$(BIN)/trimtab train CartPole-v1 --steps 100000 --out $$out && $(BIN)/trimtab eval $$out
+
+test: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	OMP_NUM_THREADS=1 $(ISOLATE) $(BIN)/pytest -q -n 2 --dist worksteal -rs --durations=15
+
+docs: .venv/.installed
+	$(BIN)/python scripts/settings_reference.py > docs/settings.md
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install -q -c constraints.txt -e .
+	touch $@
+
+.venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
+	touch $@ .venv/.installed
