@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer import Argument, Option
 
 from trimtab.errors import TrimtabError, printable
 
@@ -12,19 +13,17 @@ app = typer.Typer(
     help="Learn when to trade a large order, from bars of price and volume.", no_args_is_help=True
 )
 
-_READING, _MARKET = "Reading files", "The market and its costs"
+Bars = Annotated[Path, Argument(metavar="BARS", help="A CSV or Parquet file of bars, or a folder of them.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+Timezone = Annotated[str | None, Option(metavar="ZONE", help="The zone of stamps that have no offset.")]
+DateOrder = Annotated[str | None, Option(metavar="dmy|mdy|ymd", help="For dates like 01/02/2024.")]
+Decimal = Annotated[str | None, Option(metavar="point|comma", help="For numbers like 1.234.")]
+Stamps = Annotated[str | None, Option(metavar="start|end", help="Which end of its bar a stamp marks.")]
 
 
-def _option(text: str, panel: str, default: str | bool = False) -> Any:
-    return typer.Option(help=text, rich_help_panel=panel, show_default=default)
-
-
-Bars = Annotated[Path, typer.Argument(help="A CSV or Parquet file of bars, or a folder of them.")]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-Timezone = Annotated[str | None, _option("The zone of stamps without an offset, such as UTC.", _READING)]
-DateOrder = Annotated[str | None, _option("dmy, mdy or ymd, for dates like 01/02/2024.", _READING)]
-Decimal = Annotated[str | None, _option("point or comma, for numbers like 1.234.", _READING)]
-Stamps = Annotated[str | None, _option("start or end: the end of its bar that a stamp marks.", _READING)]
+def _rule(text: str, default: object, metavar: str = "N") -> Any:
+    """An option for a field of `Rules`, which holds the real default but is too slow to import for --help."""
+    return Option(metavar=metavar, help=f"{text}  [default: {default}]")
 
 
 @app.command()
@@ -63,13 +62,13 @@ def bars(
 
 @app.command()
 def synthetic(
-    out: Annotated[Path, typer.Argument(help="The CSV file to write.")],
+    out: Annotated[Path, Argument(metavar="FILE", help="The CSV file to write.")],
     symbols: int = 2,
     days: int = 250,
-    peak: Annotated[str, typer.Option(help="When volume is highest: close or midday.")] = "close",
+    peak: Annotated[str, Option(help="When volume is highest: close or midday.")] = "close",
     seed: int = 0,
 ) -> None:
-    """Write made-up bars from 2024-01-01 on, to try the other commands without data."""
+    """Write made-up bars, from 2024-01-01 on."""
     from trimtab.execution import synthetic_bars
     from trimtab.storage import write_atomically
 
@@ -84,31 +83,31 @@ def synthetic(
 def train(
     context: typer.Context,
     path: Bars,
-    val_from: Annotated[str, typer.Option(help="The first date of validation, like 2024-08-01.")],
-    test_from: Annotated[str, typer.Option(help="The first date of the test.")],
-    out: Annotated[Path, typer.Option(help="The run folder.")],
-    seed: int = 0,
-    steps: Annotated[int | None, typer.Option(help="The training budget.", min=1)] = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in --out.")] = False,
-    compile: Annotated[str, typer.Option(help="auto, on or off.")] = "auto",
-    hours: Annotated[str | None, _option("Trading hours, or 24h.", _MARKET, "09:30-16:00")] = None,
-    market_timezone: Annotated[str | None, _option("Their zone.", _MARKET, "America/New_York")] = None,
-    step_minutes: Annotated[int | None, _option("The time between decisions.", _MARKET, "30")] = None,
-    order_size: Annotated[float | None, _option("As a fraction of daily volume.", _MARKET, "0.05")] = None,
-    adv_days: Annotated[int | None, _option("Days in average daily volume.", _MARKET, "20")] = None,
-    impact_bp: Annotated[float | None, _option("The k in k·sqrt(q/V).", _MARKET, "100")] = None,
-    volume_floor: Annotated[
-        float | None, _option("The least V, over daily volume.", _MARKET, "0.001")
+    val_from: Annotated[str, Option(metavar="DATE", help="The first date of validation, like 2024-08-01.")],
+    test_from: Annotated[str, Option(metavar="DATE", help="The first date of the test.")],
+    out: Annotated[Path, Option(metavar="DIR", help="The run folder.")],
+    seed: Annotated[int, Option(metavar="N", help="The run's seed.")] = 0,
+    steps: Annotated[int | None, Option(metavar="N", help="The budget.  [default: 800000]")] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on with the run in --out.")] = False,
+    compile: Annotated[str, Option(metavar="auto|on|off", help="Whether to compile.")] = "auto",
+    hours: Annotated[str | None, _rule("Trading hours, or 24h.", "09:30-16:00", "FROM-TO")] = None,
+    market_timezone: Annotated[
+        str | None, _rule("The zone of those hours.", "America/New_York", "ZONE")
     ] = None,
-    fee_bp: Annotated[float | None, _option("The fee on what is traded.", _MARKET, "0")] = None,
-    volume_cap: Annotated[float | None, _option("The largest q/V.", _MARKET, "none")] = None,
-    unfilled_bp: Annotated[float | None, _option("The penalty for not filling.", _MARKET, "100")] = None,
+    step_minutes: Annotated[int | None, _rule("The time between decisions.", 30)] = None,
+    order_size: Annotated[float | None, _rule("As a fraction of average daily volume (ADV).", 0.05)] = None,
+    adv_days: Annotated[int | None, _rule("Earlier days that ADV averages.", 20)] = None,
+    impact_bp: Annotated[float | None, _rule("Trading q against volume V costs N*sqrt(q/V).", 100)] = None,
+    volume_floor: Annotated[float | None, _rule("The least V, as a fraction of ADV.", 0.001)] = None,
+    fee_bp: Annotated[float | None, _rule("The fee on what is traded.", 0)] = None,
+    volume_cap: Annotated[float | None, _rule("The largest q/V.", "no cap")] = None,
+    unfilled_bp: Annotated[float | None, _rule("The extra penalty on what a cap leaves.", 100)] = None,
     timezone: Timezone = None,
     date_order: DateOrder = None,
     decimal: Decimal = None,
     stamps: Stamps = None,
 ) -> None:
-    """Train an agent, and keep the one that does best on the validation dates."""
+    """Train an agent, and keep the best on validation."""
     from trimtab.execution import ExecutionProblem, read_bars
     from trimtab.execution.rules import Rules
     from trimtab.execution.runs import train_agent
@@ -118,25 +117,25 @@ def train(
     problem = ExecutionProblem.from_bars(found, val_from=val_from, test_from=test_from, **rules)
     counts = ", ".join(f"{len(orders):,} {name}" for name, orders in problem.splits.items())
     typer.echo(f"Orders: {counts}.", err=True)
-    train_agent(problem, out, seed=seed, steps=steps, resume=resume, compile=compile)
+    try:
+        train_agent(problem, out, seed=seed, steps=steps, resume=resume, compile=compile)
+    except (KeyboardInterrupt, SystemExit):
+        typer.echo("Stopped. To go on, repeat the command with --resume.", err=True)
+        raise
     print(printable(f"Next: trimtab execution backtest {out}"))
 
 
 @app.command()
 def backtest(
-    run: Annotated[Path, typer.Argument(help="A folder written by 'trimtab execution train'.")],
-    orders: Annotated[Path | None, typer.Option(help="A file of symbol, date, side and quantity.")] = None,
-    split: Annotated[
-        str, typer.Option(help="The dates to use without --orders: test, val or train.")
-    ] = "test",
-    out: Annotated[
-        Path | None, typer.Option(help="Where the CSV and plot go, if not the run folder.")
-    ] = None,
+    run: Annotated[Path, Argument(metavar="DIR", help="A folder written by 'trimtab execution train'.")],
+    orders: Annotated[Path | None, Option(help="A file of symbol, date, side and quantity.")] = None,
+    split: Annotated[str, Option(help="The dates to use without --orders: test, val or train.")] = "test",
+    out: Annotated[Path | None, Option(help="Where the CSV and plot go, if not the run folder.")] = None,
     as_json: Json = False,
     date_order: DateOrder = None,
     decimal: Decimal = None,
 ) -> None:
-    """Compare the agent with TWAP and the volume profile; write a row per order and a plot."""
+    """Compare the agent with TWAP and the volume profile."""
     from trimtab.execution.runs import load_agent
 
     problem, policy = load_agent(run)

@@ -62,7 +62,7 @@ def read_bars(path: str | os.PathLike[str], **options: Any) -> pl.DataFrame:
 def describe_bars(path: Path, reading: Reading) -> dict[str, Any]:
     """How the files were understood. Stamps of unknown zone are shown as they are written."""
     bars, notes = _read(path, reading, zone_needed=False)
-    time, length = bars["time"], bar_seconds(bars)
+    time, length = bars["time"], _bar_seconds(bars)
     if reading.timezone:
         time = time.dt.convert_time_zone(reading.timezone)
     spacing = _spacing(bars)
@@ -81,7 +81,7 @@ def describe_bars(path: Path, reading: Reading) -> dict[str, Any]:
     }
 
 
-def bar_seconds(bars: pl.DataFrame) -> float | None:
+def _bar_seconds(bars: pl.DataFrame) -> float | None:
     """The commonest distance between a symbol's bars; None if no symbol has two."""
     commonest = _spacing(bars).mode().sort()
     return commonest[0] if len(commonest) else None
@@ -104,7 +104,7 @@ def _read(path: Path, reading: Reading, zone_needed: bool = True) -> tuple[pl.Da
         raise TrimtabError(f"Some files in {path} have times with no zone. Pass --timezone for those.")
     bars = _without_duplicates(pl.concat(frames).sort("symbol", "time", maintain_order=True), notes)
     if bars["ends"].any():
-        if (length := bar_seconds(bars)) is None:
+        if (length := _bar_seconds(bars)) is None:
             raise TrimtabError(f"{path} has one bar, so its start is unknown. Pass --stamps start.")
         bars = bars.with_columns(
             pl.col("time") - pl.duration(microseconds=pl.col("ends") * int(length * 1e6))

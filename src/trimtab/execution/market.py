@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from trimtab.errors import TrimtabError, notify
-from trimtab.execution.bars import COLUMNS, PRICES, bar_seconds
+from trimtab.execution.bars import COLUMNS, PRICES
 from trimtab.execution.rules import DAY, Rules
 
 SIDES = {"buy": 1, "sell": -1}
@@ -109,7 +109,8 @@ def _check(bars: pl.DataFrame, rules: Rules) -> None:
     if bars.select("symbol", "time").is_duplicated().any():
         raise TrimtabError("Two bars have the same symbol and time. Keep one of them.")
     for (symbol,), own in bars.sort("time").group_by("symbol", maintain_order=True):
-        length = bar_seconds(own)
+        # Not the commonest distance: a thin stock may lack most of its bars.
+        length = np.gcd.reduce(np.diff(own["time"].dt.epoch("s").to_numpy()))
         if length and rules.step_minutes * 60 % length:
             raise TrimtabError(
                 f"{symbol} has bars of {length / 60:g} minutes, which do not fit into steps of "

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 import trimtab as tt
-from trimtab.errors import TrimtabError
+from trimtab.errors import TrimtabError, notify
 from trimtab.execution.problem import ExecutionProblem
 from trimtab.storage import load_tree, save_tree
 
 PROBLEM = "execution.safetensors"
-STEPS = 600_000
+STEPS = 800_000
 
 
 def train_agent(
@@ -33,15 +33,16 @@ def train_agent(
     # Chosen on validation dates only.
     algorithm = tt.PPO(
         gamma=1.0,
-        rollout_steps=260,
+        rollout_steps=130,
         minibatch_size=520,
         epochs=4,
+        entropy_coef=0.01,
         learning_rate=tt.Linear(2e-3, 1e-4, STEPS),
     )
-    options = {"num_envs": 16, "validate_every": 10, "checkpoint_seconds": 10} | settings
+    options = {"num_envs": 32, "validate_every": 10, "checkpoint_seconds": 10} | settings
     with tt.Trainer(problem.task(), algorithm, run_dir=run_dir, resume=resume, **options) as trainer:
         save_tree(stored, state)
-        trainer.fit(steps or STEPS)
+        trainer.fit(STEPS if steps is None else steps)
 
 
 def load_agent(run_dir: Path) -> tuple[ExecutionProblem, Any]:
@@ -49,7 +50,12 @@ def load_agent(run_dir: Path) -> tuple[ExecutionProblem, Any]:
     if not (run_dir / PROBLEM).is_file():
         raise TrimtabError(f"{run_dir} was not written by 'trimtab execution train': it has no {PROBLEM}.")
     problem = ExecutionProblem.from_state_dict(load_tree(run_dir / PROBLEM))
-    return problem, tt.load_policy(run_dir, checkpoint="best")
+    try:
+        return problem, tt.load_policy(run_dir, checkpoint="best")
+    except TrimtabError as error:
+        latest = tt.load_policy(run_dir)
+        notify(f"{error} Using the latest one.")
+        return problem, latest
 
 
 def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
