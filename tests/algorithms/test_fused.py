@@ -255,3 +255,10 @@ def test_cold_and_warm_caches_give_the_same_bits_with_no_compiler(tmp_path):
         )
         runs.append((output.stdout, {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}))
     assert runs[0] == runs[1] and all(runs[0])
+
+
+def test_transforms_that_look_back_are_covered():
+    transforms = [tt.FrameStack(3), tt.PreviousAction(), tt.PreviousReward()]
+    ours, eager = (pole(transforms=transforms, compile=mode).fit(iterations=2) for mode in ("auto", "off"))
+    assert ours._compute.paths == FUSED
+    assert_allclose(learner_of(ours).adam.weights, learner_of(eager).adam.weights, atol=1e-5)

@@ -1,5 +1,6 @@
 """What an algorithm is: frozen settings, and a learner built from them."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -155,6 +156,10 @@ class Learner(nn.Module):
         """Keep an update's scalars, keyed by metric name, to be logged at the iteration's end."""
         self._results.append(results)
 
+    @functools.cached_property
+    def _optimizers(self) -> list[Adam]:
+        return [part for part in self.modules() if isinstance(part, Adam)]
+
     def end(self) -> None:
         results, self._results = self._results, []
         for key in dict.fromkeys(key for result in results for key in result):
@@ -163,7 +168,7 @@ class Learner(nn.Module):
             if (
                 key.endswith("gradient_norm")
                 and not self._warned
-                and EXPLODING_NORM < values.max() < torch.inf
+                and EXPLODING_NORM < values.max().item() < torch.inf
             ):
                 self._warned = True
                 notify(
@@ -171,7 +176,7 @@ class Learner(nn.Module):
                     "and rewards (`trimtab check`), or lower learning_rate."
                 )
         self.metrics.log("train/learning_rate", value_at(self.settings.learning_rate, self.steps), "last")
-        if any(part.faults > 0 for part in self.modules() if isinstance(part, Adam)):
+        if any(adam.faults.item() for adam in self._optimizers):
             raise TrimtabError(
                 f"A loss or its gradient was NaN or infinite after step {self.steps}. It never reached the "
                 "weights or a checkpoint. Check your network and the rewards' scale, or lower learning_rate."

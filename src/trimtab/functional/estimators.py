@@ -113,7 +113,8 @@ class _Steps:
         self._shape = arrays[-1].shape
         if not self._shape:
             raise TrimtabError("rewards needs a time axis: give it the shape [T] or [T, ...].")
-        self._result_dtype = np.result_type(*([x for x in arrays if x.dtype.kind == "f"] or [np.float64]))
+        floats = [x.dtype for x in arrays if x.dtype.kind == "f"] or [np.dtype(np.float64)]
+        self._result_dtype = np.result_type(*floats)
         self.dtype = np.dtype(np.float32 if self._result_dtype.itemsize <= 4 else np.float64)
 
         self.rewards = self.table("rewards", rewards, self.dtype)
@@ -134,7 +135,7 @@ class _Steps:
             raise TrimtabError(
                 f"{name} has shape {array.shape}, and rewards has {self._shape}. They must be equal."
             )
-        return np.require(array, dtype, "CW").reshape(self._shape[0], math.prod(self._shape[1:]))
+        return np.ascontiguousarray(array, dtype).reshape(self._shape[0], math.prod(self._shape[1:]))
 
     def summed_errors(self, decay: float) -> np.ndarray:
         return self._sum(self.rewards, self.values, self.next_values, self.gamma, decay)

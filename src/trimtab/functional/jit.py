@@ -1,4 +1,4 @@
-"""The one decorator for Numba kernels, and their disk cache. Private Numba names stay in this file.
+"""The one decorator for Numba kernels, and their disk cache.
 
 Numba's own cache crashes on a damaged file, misses a change to a callee in another file, and loads the
 whole compiler before it reads anything. This one keeps a checksummed file for each kernel and signature.
@@ -21,6 +21,7 @@ from numba.core.runtime import rtsys
 from trimtab.errors import TrimtabError
 from trimtab.storage import write_atomically
 
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
@@ -29,7 +30,7 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
     Division follows NumPy (no exception), and the kernel may call others from its own package.
     """
-    dispatcher: Any = numba.njit(function, error_model="numpy", no_cfunc_wrapper=True)
+    dispatcher: Any = numba.njit(function, **_OPTIONS)
     if Path(function.__code__.co_filename).is_file():
         dispatcher._cache = _Cache(function)
     return dispatcher
@@ -37,8 +38,8 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def subroutine(function: Callable[..., Any]) -> Callable[..., Any]:
     """A function that only kernels call, and that allocates nothing. It compiles faster than a kernel."""
-    options: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
-    return numba.njit(function, error_model="numpy", **options)
+    options: dict[str, Any] = {**_OPTIONS, "no_cpython_wrapper": True, "_nrt": False}
+    return numba.njit(function, **options)
 
 
 def cache_folder() -> Path:

@@ -69,7 +69,7 @@ def running_returns(rewards: np.ndarray, ended: np.ndarray, carry: np.ndarray, g
     if carry.dtype != np.float64:
         raise TrimtabError(f"carry must be float64, not {carry.dtype}.")
     sums = np.array(rewards, np.float64, order="C")
-    _sum_forwards(sums, np.require(ended, np.bool_, "CW"), carry, float(gamma))
+    _sum_forwards(sums, np.ascontiguousarray(ended, np.bool_), carry, float(gamma))
     return sums
 
 

@@ -195,7 +195,8 @@ class Trainer:
             with self._in_stage("train", "train"):
                 self._training.iterate(self.iteration + 1)
                 self.iteration += 1
-                self.policy.eval()
+                if self.policy.training:
+                    self.policy.eval()
             if self.config.validate_every and self.iteration % self.config.validate_every == 0:
                 self._validate()
             self._call("on_iteration_end")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -96,7 +97,7 @@ class FusedActor(TorchActor):
 def _encoding(policy: Policy) -> tuple[np.ndarray, dict[str, slice]]:
     """What `Normalize` and `Flatten` do, as a table; and each field's columns among the raw values."""
     flatten = policy.transforms[Flatten]
-    normalize = next(iter(policy.transforms.find(Normalize)), None)
+    normalize: Any = next(iter(policy.transforms.find(Normalize)), None)
     blocks, columns, start = [], {}, 0
     for name, size in flatten.elements.items():
         one_hot = flatten.one_hot.get(name)

@@ -115,9 +115,13 @@ class Kernels:
             float(adam.max_grad_norm or math.inf),
         )
         legal = inputs[MASK].numpy() if MASK in inputs else np.ones(inputs["#outputs"].shape, np.bool_)
-        columns = (inputs[name].numpy() for name in ("#sample", "#log_prob", "#advantage", "#target"))
         self.objective = Objective(
-            *(self._encoded(inputs), legal, *columns),
+            self._encoded(inputs),
+            legal,
+            inputs["#sample"].numpy(),
+            inputs["#log_prob"].numpy(),
+            inputs["#advantage"].numpy(),
+            inputs["#target"].numpy(),
             self.settings.normalize_advantages,
             float(inputs.get("#clip_range", math.inf)),
             float(self.settings.value_coef),

@@ -6,14 +6,18 @@ Each element is summed in order, so a result depends on neither the tiling nor t
 
 from typing import Any
 
+import numba
 import numpy as np
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils, config
+from numba import extending, types
+from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
-from numba.extending import intrinsic
 
 from trimtab.functional.jit import subroutine
+
+# Numba's own annotations describe these as the compiler sees them, and not as kernels call them.
+intrinsic: Any = extending.intrinsic
+config: Any = numba.config
 
 # Matrices are padded to multiples of these.
 ROWS, COLUMNS = 4, 16
@@ -49,7 +53,7 @@ def _tile(rows: int, columns: int) -> Any:
         row, column = arguments[4:]
 
         def number_at(matrix: Any, i: Any, j: Any) -> Any:
-            return cgutils.get_item_pointer(context, builder, *matrix, [i, j])
+            return cgutils.get_item_pointer(context, builder, matrix[0], matrix[1], [i, j])
 
         def vector_at(matrix: Any, i: Any) -> Any:
             return builder.bitcast(number_at(matrix, i, column), vector.as_pointer())

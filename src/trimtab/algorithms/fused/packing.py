@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from trimtab.algorithms.fused.matmul import COLUMNS, ROWS
+from trimtab.algorithms.fused.matmul import COLUMNS, ROWS, config
 from trimtab.algorithms.fused.mlp import CHUNK
 from trimtab.policies.distributions import Categorical, Normal
 from trimtab.policies.joint import Joint
@@ -14,7 +14,7 @@ from trimtab.policies.pipeline import BUILT_IN
 from trimtab.policies.policy import Policy
 from trimtab.policies.transforms import Flatten, Normalize, RescaleActions, ScaleImages
 
-# Past this, a layer's weights leave the processor's cache, and PyTorch's blocked products are faster.
+# Larger layers spend their time in matrix products, where fusing gains nothing and PyTorch can use threads.
 MAX_LAYER_SIZE = 512 * 512
 
 
@@ -25,6 +25,7 @@ def covers(policy: Policy) -> bool:
     choosers = parts[0].parts if type(parts[0]) is Joint else parts
     return (
         policy.device.type == "cpu"
+        and not config.DISABLE_JIT
         and kinds in ([Flatten], [Normalize, Flatten])
         and all(type(step) in BUILT_IN.values() for step in transforms)
         and len(transforms.find(RescaleActions)) == 1
