@@ -3,6 +3,7 @@
 from pydantic import Field, PositiveInt
 
 from trimtab.algorithms.base import Context
+from trimtab.algorithms.fused.actor import FusedActor
 from trimtab.algorithms.on_policy import OnPolicyLearner, PolicyGradient, standardized
 from trimtab.compute.schedules import Scheduled
 from trimtab.compute.step import Tensors
@@ -31,6 +32,7 @@ class A2CLearner(OnPolicyLearner):
 
     def __init__(self, settings: A2C, context: Context) -> None:
         super().__init__(settings, context, settings.make_policy(context))
+        self.make_actor = FusedActor
         self.step = self.compiled("update", self.update)
 
     def learn(self, rollout: Rollout, start: int, stop: int) -> None:

@@ -5,6 +5,7 @@ from pydantic import PositiveInt
 
 from trimtab.algorithms.backlog import BacklogLearner
 from trimtab.algorithms.base import Context
+from trimtab.algorithms.fused.actor import FusedActor
 from trimtab.algorithms.on_policy import PolicyGradient
 from trimtab.compute.schedules import Scheduled
 from trimtab.compute.step import Tensors
@@ -35,6 +36,7 @@ class ReinforceLearner(BacklogLearner):
     def __init__(self, settings: Reinforce, context: Context) -> None:
         architecture = {} if settings.baseline else {"critic": None}
         super().__init__(settings, context, settings.make_policy(context, **architecture))
+        self.make_actor = FusedActor
         self.step = self.compiled("update", self.update)
         self.cut_matters = settings.gamma**settings.horizon > NEGLIGIBLE_DISCOUNT
 

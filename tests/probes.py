@@ -1,0 +1,116 @@
+"""Tiny environments whose values are known, and a way to train any algorithm on them."""
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium import spaces
+
+import trimtab as tt
+from trimtab.algorithms.offline import Offline
+from trimtab.algorithms.registry import algorithm_class
+
+BOX, CHOICE = spaces.Box(-2, 2, (1,)), spaces.Discrete(2)
+ONLY_BOXES = {"ddpg", "td3", "redq"}
+# Those with an update of their own for each kind of action.
+BOTH = {"sac", "cql"}
+GAMMA = 0.5
+# Each algorithm takes those of these that it has.
+SMALL = {
+    "hidden": (16,),
+    "activation": "elu",
+    "gamma": GAMMA,
+    "rollout_steps": 8,
+    "minibatch_size": 32,
+    "epochs": 2,
+    "batch_size": 32,
+    "learning_starts": 32,
+    "updates_per_step": 0.25,
+    "updates_per_iteration": 8,
+    "buffer_size": 128,
+    "target_update_every": 5,
+    "critics": 3,
+    "action_samples": 2,
+    "max_lag": 0,  # With a lag, a resume has to collect afresh what was under way.
+}
+
+
+def cases(names):
+    """(name, action space) for every update that these algorithms have."""
+    kinds = {
+        name: [CHOICE, BOX] if name in BOTH else [BOX if name in ONLY_BOXES else CHOICE] for name in names
+    }
+    return {f"{name}-{type(space).__name__}": (name, space) for name in names for space in kinds[name]}
+
+
+class Probe(gym.Env):
+    """Each episode is one of four kinds, which share nothing but the network. A state is one-hot.
+
+    0 → 1 → terminated, with rewards 0 and 1: V(1) = 1, and V(0) = γ.
+    2 → truncated in 1, with reward 0: V(2) = γ V(1), by bootstrapping from the real last observation.
+    3 → terminated in 1, with reward 0: V(3) = 0, by not bootstrapping.
+    4 or 5 → terminated, with reward 1 for the low action in 4 and for the high action in 5.
+    """
+
+    observation_space = spaces.Box(0, 1, (6,))
+    STATES = np.eye(6, dtype=np.float32)
+    VALUES = (GAMMA, 1.0, GAMMA, 0.0)
+
+    def __init__(self, action_space):
+        self.action_space = action_space
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = (0, 2, 3, 4, 5)[self.np_random.integers(5)]
+        return self.STATES[self.state], {}
+
+    def step(self, action):
+        state, self.state = self.state, 1
+        reward = float(state == 1)
+        if state >= 4:
+            reward = self.height(action) if state == 5 else 1 - self.height(action)
+        return self.STATES[1], reward, state not in (0, 2), state == 2, {}
+
+    def height(self, action):
+        return float(action if self.action_space == CHOICE else (action[0] + 2) / 4)
+
+
+def transitions(env, steps, choose=None):
+    """Plain arrays from an environment, with random actions unless `choose` gives them."""
+    env.action_space.seed(0)
+    rows, (observation, _) = [], env.reset(seed=0)
+    for _ in range(steps):
+        action = choose(observation) if choose else env.action_space.sample()
+        following, reward, terminated, truncated, _ = env.step(action)
+        rows.append((observation, action, reward, following, terminated, truncated))
+        observation = env.reset()[0] if terminated or truncated else following
+    names = ("observations", "actions", "rewards", "next_observations", "terminated", "truncated")
+    return dict(zip(names, map(np.array, zip(*rows, strict=True)), strict=True))
+
+
+def small(name, **settings):
+    kind = algorithm_class(name)
+    return kind(**{key: value for key, value in (SMALL | settings).items() if key in kind.model_fields})
+
+
+def probe_trainer(algorithm, action_space, **settings):
+    if isinstance(algorithm, Offline) and "dataset" not in settings:
+        settings["dataset"] = transitions(Probe(action_space), 500)
+    settings = {"compile": "off", "progress": False, "num_envs": 4, "seed": 3} | settings
+    return tt.Trainer(lambda: Probe(action_space), algorithm, **settings)
+
+
+@torch.no_grad()
+def learnt_values(trainer, observations):
+    """What the algorithm thinks that acting from these observations is worth."""
+    learner, policy = trainer._training.learner, trainer.policy
+    fields = policy.transforms({"observation": torch.from_numpy(observations)})
+    outputs = policy.network(fields)[0]
+    if policy.network.value is not None:
+        return policy.network.values(fields).numpy()
+    if not hasattr(learner, "critics"):
+        return outputs.mean(-1).numpy()
+    if policy.action_space == CHOICE:
+        return learner.critics(fields).mean((0, 2)).numpy()
+    return (
+        learner.critics(fields, policy.distribution.encode(policy.distribution.mode(outputs))).mean(0).numpy()
+    )
