@@ -230,3 +230,15 @@ def test_what_cannot_be_replayed_starts_afresh_and_says_so(task, reason, tmp_pat
     rollout = trainer(task, run_dir=tmp_path, resume=True).fit(iterations=2).rollout
     assert reason in caplog.text and "fresh episodes" in caplog.text
     assert not rollout.inputs["observation"][0].any()
+
+
+def test_looking_for_a_mask_costs_no_extra_reset():
+    seen = []
+
+    class Noting(Counter):
+        def reset(self, *, seed=None, options=None):
+            seen.append(options["scenario"])
+            return super().reset(seed=seed)
+
+    trainer(tt.Task(Noting, train=range(10)), num_envs=1).fit(1)
+    assert sorted(seen[:10]) == list(range(10)) and len(seen) == 11

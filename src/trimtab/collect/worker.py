@@ -17,7 +17,7 @@ from trimtab.compute.state import undone
 from trimtab.compute.step import Compute
 from trimtab.envs.interface import Interface, Reader
 from trimtab.envs.masks import MASK
-from trimtab.envs.plain import PlainEnvs
+from trimtab.envs.plain import PlainEnvs, Probe
 from trimtab.envs.rollout import Rollout
 from trimtab.envs.task import Task
 from trimtab.envs.vector import VectorEnvs
@@ -66,19 +66,19 @@ class Harvest:
 
 class Worker:
     def __init__(
-        self, spec: WorkerSpec, index: int, policy: Policy, compute: Compute, env: Any = None
+        self, spec: WorkerSpec, index: int, policy: Policy, compute: Compute, probe: Probe | None = None
     ) -> None:
-        """`env` is an environment already made, to use as the first."""
+        """`probe` holds the first environment, if that is made already."""
         self.spec, self.index, self.policy = spec, index, policy
         size = spec.envs_each
         indices = range(index * size, (index + 1) * size)
         reader = Reader(spec.interface, policy.distribution.choice_sizes())
         with self._scope("build"):
-            env = spec.task.make(size) if env is None else env
+            probe = probe or Probe(spec.task, spec.seed, size)
             envs = (
-                VectorEnvs(spec.task, reader, spec.seed, indices, env)
-                if isinstance(env, VectorEnv)
-                else PlainEnvs(spec.task, reader, spec.seed, indices, spec.num_envs, env)
+                VectorEnvs(spec.task, reader, spec.seed, indices, probe.env)
+                if isinstance(probe.env, VectorEnv)
+                else PlainEnvs(spec.task, reader, spec.seed, indices, spec.num_envs, probe)
             )
             self.collector = Collector(
                 envs, policy, spec.make_actor(policy, compute, size, spec.exploration), Metrics()
@@ -169,8 +169,8 @@ class Workers(Protocol):
 class InlineWorkers:
     """Workers that take turns in the driver's process, and share its policy."""
 
-    def __init__(self, spec: WorkerSpec, policy: Policy, compute: Compute, env: Any) -> None:
-        self.workers = [Worker(spec, i, policy, compute, None if i else env) for i in range(spec.workers)]
+    def __init__(self, spec: WorkerSpec, policy: Policy, compute: Compute, probe: Probe) -> None:
+        self.workers = [Worker(spec, i, policy, compute, None if i else probe) for i in range(spec.workers)]
         # By request number: the workers' states before it, and their harvests.
         self._ahead: dict[int, tuple[list[Any], list[Harvest]]] = {}
 

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,9 @@ from trimtab.seeding import derive_seed
 from trimtab.spaces.batches import first_fault
 from trimtab.spaces.layout import Arrays, Layout
 from trimtab.storage import check_storable
+
+
+Reset = Callable[[Any, int, dict[str, Any] | None], tuple[Any, dict[str, Any]]]
 
 
 def episode_seed(seed: int, *name: str | int) -> int:
@@ -71,8 +75,8 @@ class Interface:
     mask_source: MaskSource | None
 
     @classmethod
-    def of(cls, env: gym.Env | VectorEnv, options: dict[str, Any] | None = None) -> "Interface":
-        """Resets the environment once, as only that shows whether `info` holds a mask."""
+    def of(cls, env: Any, options: dict[str, Any] | None = None, reset: Reset = reset) -> "Interface":
+        """May reset the environment once, as only that shows whether `info` holds a mask."""
         prefix = "single_" if isinstance(env, VectorEnv) else ""
         for name in ("observation_space", "action_space"):
             if not isinstance(getattr(env, prefix + name, None), gym.Space):
@@ -83,7 +87,7 @@ class Interface:
         if not all(isinstance(leaf.space, gym.spaces.Box) for leaf in actions.leaves.values()):
             if masks.mask_leaves(observations):
                 source = "observation"
-            elif "action_mask" in reset(env, 0, options)[1]:  # type: ignore[arg-type]
+            elif "action_mask" in reset(env, 0, options)[1]:
                 source = "info"
             elif call_action_masks(env) is not None:
                 source = "method"

@@ -8,7 +8,7 @@ import numpy as np
 
 from trimtab.envs import restoring
 from trimtab.envs.batch import EnvBatch
-from trimtab.envs.interface import Reader, episode_seed, reset, unpack_step
+from trimtab.envs.interface import Interface, Reader, episode_seed, reset, unpack_step
 from trimtab.envs.restoring import Recording
 from trimtab.envs.rollout import Rollout
 from trimtab.envs.scenarios import Shuffled
@@ -17,11 +17,30 @@ from trimtab.errors import TrimtabError
 from trimtab.spaces.layout import Arrays
 
 
+class Probe:
+    """A batch's first environment. The driver may look at its first reset, which then is not repeated."""
+
+    def __init__(self, task: Task, seed: int, batch: int) -> None:
+        self.task, self.seed, self.env = task, seed, task.make(batch)
+        self.opening: tuple[Any, tuple[Any, dict[str, Any]]] | None = None  # Its own state, and the reset.
+
+    def interface(self) -> Interface:
+        def first_reset(env: Any, *_: Any) -> tuple[Any, dict[str, Any]]:
+            before = restoring.own_state(env) if restoring.saves_itself(env) else None
+            options = None if scenarios is None else {"scenario": Shuffled(scenarios, self.seed)[0]}
+            self.opening = before, reset(env, episode_seed(self.seed, "env", 0, 0), options)
+            return self.opening[1]
+
+        scenarios = self.task.scenarios("train" if self.task.splits else None)
+        return Interface.of(self.env, reset=first_reset if isinstance(self.env, gym.Env) else reset)
+
+
 class PlainEnvs(EnvBatch):
     def __init__(
-        self, task: Task, reader: Reader, seed: int, indices: range, total: int, first: gym.Env
+        self, task: Task, reader: Reader, seed: int, indices: range, total: int, probe: Probe
     ) -> None:
         super().__init__(task, reader, seed, indices)
+        first, self.opening = probe.env, probe.opening
         self.envs = [first] + [task.make() for _ in indices[1:]]
         self.total = total
         self.scenarios = Shuffled(task.splits["train"], seed) if task.splits else None
@@ -54,9 +73,12 @@ class PlainEnvs(EnvBatch):
 
     def _next_episode(self, i: int, arrays: Arrays, index: Any) -> None:
         self.episodes[i] += 1
-        if self.saves_itself and not self.restores_directly:
-            self.opening_states[i] = restoring.own_state(self.envs[i])
-        observation, info = self._reset(i)
+        if self.opening:
+            (self.opening_states[i], (observation, info)), self.opening = self.opening, None
+        else:
+            if self.saves_itself and not self.restores_directly:
+                self.opening_states[i] = restoring.own_state(self.envs[i])
+            observation, info = self._reset(i)
         self.reader.write(arrays, index, observation, self.reader.mask_of(self.envs[i], info))
         self.logs[i].add(info.get("log"))
 
@@ -131,7 +153,7 @@ class PlainEnvs(EnvBatch):
 
     def load_state_dict(self, state: dict[str, Any]) -> dict[int, str]:
         super().load_state_dict(state)
-        self.episodes = list(state["episodes"])
+        self.episodes, self.opening = list(state["episodes"]), None
         self.opening_states = list(state["own"])
         self.recordings = [Recording(**recording) for recording in state["recordings"]]
         fresh = {i: reason for i in range(self.size) if (reason := self._restore(i))}

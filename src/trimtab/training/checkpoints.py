@@ -133,6 +133,8 @@ class Checkpoints:
             notify(f"The run resumes whole, but not bit for bit: {', '.join(differences)}.")
 
         trainer.iteration, trainer.seconds, self.best = state["iteration"], state["seconds"], state["best"]
+        if config.steps is None and isinstance(budget := state["config"]["steps"], int):
+            trainer.config = config.replace(steps=budget)
         trainer.policy.exploration = state["policy"]["exploration"]
         trainer.metrics.load_state_dict(state["metrics"])
         for name, callback in self.callbacks.items():

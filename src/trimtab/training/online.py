@@ -16,7 +16,7 @@ from trimtab.collect.ray_actors import ray_launcher
 from trimtab.collect.supervisor import Supervisor
 from trimtab.collect.worker import Harvest, InlineWorkers, Request, Workers, WorkerSpec
 from trimtab.compute.step import Compute
-from trimtab.envs.interface import Interface
+from trimtab.envs.plain import Probe
 from trimtab.envs.rollout import Rollout
 from trimtab.envs.scenarios import fingerprint
 from trimtab.envs.task import Task
@@ -39,12 +39,11 @@ class OnlineTraining:
         self.rollout: Rollout | None = None
         self.rollout_steps: int = config.algorithm.rollout_steps  # type: ignore[attr-defined]
         self.fingerprints = {name: fingerprint(split) for name, split in task.splits.items() if run_dir}
-        options = {"scenario": task.scenarios("train")[0]} if task.splits else None  # type: ignore[index]
         wanted = config.num_envs or config.algorithm.default_num_envs
-        env = task.make(max(wanted // config.workers, 1))
+        probe = Probe(task, config.seed, max(wanted // config.workers, 1))
         try:
-            self.num_envs = _count_envs(config, wanted, env)
-            interface = Interface.of(env, options)
+            self.num_envs = _count_envs(config, wanted, probe.env)
+            interface = probe.interface()
             transforms = list(config.transforms)
             if task.atari and not any(isinstance(transform, FrameStack) for transform in transforms):
                 transforms.insert(0, FrameStack(4))
@@ -55,21 +54,21 @@ class OnlineTraining:
                 *(self.learner.make_actor, self.learner.exploration(0)),
             )
             self.interleaved = config.workers == 1 and self.learner.stride is not None
-            self.workers = self._start_workers(config, spec, compute, env)
+            self.workers = self._start_workers(config, spec, compute, probe)
         except BaseException:
-            task.release(env)
+            task.release(probe.env)
             raise
         if not isinstance(self.workers, InlineWorkers):
-            task.release(env)
+            task.release(probe.env)
 
-    def _start_workers(self, config: RunConfig, spec: WorkerSpec, compute: Compute, env: Any) -> Workers:
+    def _start_workers(self, config: RunConfig, spec: WorkerSpec, compute: Compute, probe: Probe) -> Workers:
         backend, policy = config.backend, self.learner.policy
         if backend == "auto":
             backend = "ray" if config.ray_address else "process" if config.workers > 1 else "inline"
         if self.interleaved and backend != "inline":
             notify(f"With one worker, {type(config.algorithm).__name__} runs inline, to learn between steps.")
         if self.interleaved or backend == "inline":
-            return InlineWorkers(spec, policy, compute, env)
+            return InlineWorkers(spec, policy, compute, probe)
         launch = (
             ray_launcher(config.ray_address, config.worker_resources, config.workers)
             if backend == "ray"
