@@ -62,7 +62,10 @@ class _Cache(caching.NullCache):
         if hashlib.sha256(code).digest() != checksum:
             return None  # Numba compiles afresh, and the file is replaced.
         rtsys.initialize(target_context)
-        return compiler.CompileResult._rebuild(target_context, *pickle.loads(code))
+        try:
+            return compiler.CompileResult._rebuild(target_context, *pickle.loads(code))
+        except Exception:  # A process may forbid unpickling, and then it compiles afresh too.
+            return None
 
     def save_overload(self, sig: Any, cres: Any) -> None:
         if cres.library.has_dynamic_globals:  # Addresses in this process mean nothing in the next.
