@@ -18,7 +18,6 @@ from trimtab.spaces.batches import first_fault
 from trimtab.spaces.layout import Arrays, Layout
 from trimtab.storage import check_storable
 
-
 Reset = Callable[[Any, int, dict[str, Any] | None], tuple[Any, dict[str, Any]]]
 
 

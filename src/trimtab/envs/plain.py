@@ -20,7 +20,7 @@ from trimtab.spaces.layout import Arrays
 class Probe:
     """A batch's first environment. The driver may look at its first reset, which then is not repeated."""
 
-    def __init__(self, task: Task, seed: int, batch: int) -> None:
+    def __init__(self, task: Task, seed: int, batch: int | None = None) -> None:
         self.task, self.seed, self.env = task, seed, task.make(batch)
         self.opening: tuple[Any, tuple[Any, dict[str, Any]]] | None = None  # Its own state, and the reset.
 

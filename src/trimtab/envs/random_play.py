@@ -8,9 +8,9 @@ from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 
 from trimtab.envs.batch import EnvBatch
-from trimtab.envs.interface import Interface, Reader
+from trimtab.envs.interface import Reader
 from trimtab.envs.masks import MASK
-from trimtab.envs.plain import PlainEnvs
+from trimtab.envs.plain import PlainEnvs, Probe
 from trimtab.envs.rollout import Rollout
 from trimtab.envs.task import Task
 from trimtab.envs.vector import VectorEnvs
@@ -25,19 +25,20 @@ class Player(ExitStack):
 
     def __init__(self, task: Task) -> None:
         super().__init__()
-        env = task.make()
-        self.callback(task.release, env)
-        self.batched = isinstance(env, VectorEnv)
         if task.splits:
             task = Task(task.make_env, train=next(iter(task.splits.values())), env_args=task.env_args)
         self.options = {"scenario": task.splits["train"][0]} if task.splits else None
-        interface = Interface.of(env, self.options)
+        probe = Probe(task, 0)
+        env = probe.env
+        self.callback(task.release, env)
+        self.batched = isinstance(env, VectorEnv)
+        interface = probe.interface()
         leaves = Layout(interface.action_space, "action").leaves.values()
         self.reader = Reader(interface, [size for leaf in leaves for size in _choice_sizes(leaf.space)])
         self.envs: EnvBatch = (
             VectorEnvs(task, self.reader, 0, range(env.num_envs), env)
             if self.batched
-            else PlainEnvs(task, self.reader, 0, range(1), 1, env)
+            else PlainEnvs(task, self.reader, 0, range(1), 1, probe)
         )
         self.envs.start()
         self.seconds = 0.0
