@@ -3,6 +3,7 @@
 import dataclasses
 import pickle
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any
@@ -102,6 +103,10 @@ class Host:
                         return Reply()
             except StopIteration as finished:
                 return Reply(finished.value)
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Reply:
+        """For those who use a link without the supervisor, as sweeps do."""
+        return Reply(function(*arguments))
 
     def close(self, _: None) -> Reply:
         self._evaluation = None
