@@ -1,0 +1,175 @@
+"""Speed beside other libraries, on one pinned core. Linux only. docs/performance.md has the method.
+
+python benchmarks/speed.py --peers FOLDER --install        # once: the peers' virtual environments
+python benchmarks/speed.py --peers FOLDER                  # everything
+python benchmarks/speed.py W1 W4 --only trimtab SB3        # some workloads, some libraries
+python benchmarks/speed.py W3 replay --compare HEAD~5      # a commit against the working tree
+"""
+
+import argparse
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from timing import tables
+from timing.processes import Contender, Failed, interleave
+from timing.workloads import UPDATES, WORKLOADS
+
+HERE = Path(__file__).resolve().parent
+# Ray probes cloud metadata addresses as it starts, so it gets a network namespace with only loopback.
+LOOPBACK_ONLY = """unshare --net --map-root-user sh -c 'ip link set lo up && exec "$@"' sh"""
+OURS = Contender("trimtab", "with_trimtab", "auto")
+EAGER = Contender("trimtab, off", "with_trimtab", "off")
+SHAPES = ("300 500", "32 512")
+# For each group of parts: its cases, and who runs them beside trimtab.
+PARTS = {
+    "collection": [(["collect state", "collect pixels"], [EAGER.name, "TorchRL"])],
+    "updates": [([f"update {name}" for name in UPDATES], [EAGER.name, "TorchRL"])],
+    "estimators": [
+        (
+            [f"estimate {name} {shape}" for name in ("gae", "td_lambda", "vtrace") for shape in SHAPES],
+            ["TorchRL", "TorchRL, vectorised"],
+        )
+    ],
+    "replay": [
+        (["write 1", "write 256", "sample 10000", "sample 100000"], ["TorchRL"]),
+        (["prioritized 10000"], ["Tianshou"]),
+    ],
+}
+SECTIONS = [*WORKLOADS, "start-up", "target", *PARTS]
+PEERS = ["SB3", "SBX", "TorchRL", "TorchRL, compiled", "Tianshou", "RLlib"]
+
+
+def contenders(peers, isolate):
+    """Everyone who can run here. Without a folder of peers that is trimtab, and SB3 from the dev extra."""
+    main, tianshou, rllib = (
+        str(Path(peers or "none", name, "bin/python")) for name in ("main", "tianshou", "rllib")
+    )
+    everyone = [
+        OURS,
+        Contender("trimtab, on", "with_trimtab", "on"),
+        Contender("trimtab, own module", "with_trimtab", "module"),
+        EAGER,
+        Contender("SB3", "with_sb3", "stable_baselines3", main if peers else sys.executable),
+        Contender("SBX", "with_sb3", "sbx", main),
+        Contender("TorchRL", "with_torchrl", "eager", main),
+        Contender("TorchRL, compiled", "with_torchrl", "compiled", main),
+        Contender("TorchRL, vectorised", "with_torchrl", "vectorised", main),
+        Contender("Tianshou", "with_tianshou", python=tianshou),
+        Contender("RLlib", "with_rllib", "-", rllib, isolate, {"RAY_USAGE_STATS_ENABLED": "0"}),
+        Contender("rejax", "with_rejax", python=main),
+        Contender(tables.CEILING, "with_gymnasium"),
+    ]
+    return {contender.name: contender for contender in everyone if Path(contender.python).exists()}
+
+
+def groups(section):
+    """The cases of a section that is timed in steady state, with the contenders beside trimtab."""
+    if section in PARTS:
+        return PARTS[section]
+    if section == "W5":
+        return [(["train W5"], [EAGER.name, "rejax"])]
+    own_module = ["trimtab, own module"] * (WORKLOADS[section].algorithm == "ppo")
+    return [([f"train {section}"], ["trimtab, on", *own_module, EAGER.name, *PEERS, tables.CEILING])]
+
+
+def steady_state(section, chosen, options, commits):
+    table = "commits" if commits else "parts" if section in PARTS else "workloads"
+    seconds = options.seconds / (5 if section in PARTS else 1)
+    for cases, names in groups(section):
+        entrants = commits or [chosen[name] for name in (OURS.name, *names) if name in chosen]
+        for case, rates in interleave(cases, entrants, options.repeats, seconds):
+            yield from ((table, case, name, values) for name, values in rates.items())
+
+
+def whole_processes(section, chosen, options):
+    goal, runs = "steps" if section == "start-up" else "target", {}
+    with tempfile.TemporaryDirectory() as scratch:
+        for seed in range(options.repeats):
+            entrants = [chosen[name] for name in (OURS.name, "SB3") if name in chosen]
+            if goal == "steps" and OURS in entrants:  # The cold run fills the cache for the warm one.
+                ours = replace(OURS, environment={"TRIMTAB_CACHE": f"{scratch}/{seed}"})
+                entrants[:1] = [replace(ours, name=f"trimtab, {cache} cache") for cache in ("cold", "warm")]
+            for contender in entrants:
+                try:
+                    runs.setdefault(contender.name, []).append(contender.run_whole(goal, seed))
+                except Failed as error:
+                    yield section, goal, contender.name, str(error)
+                    return
+    yield from ((section, goal, name, values) for name, values in runs.items())
+
+
+def at_commit(revision, scratch):
+    folder = tempfile.mkdtemp(dir=scratch)
+    archive = subprocess.run(["git", "archive", revision, "src"], cwd=HERE.parent, stdout=subprocess.PIPE)
+    if archive.returncode:
+        sys.exit(f"Could not read the commit '{revision}'.")
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return replace(OURS, name=revision, environment={"PYTHONPATH": f"{folder}/src"})
+
+
+def install(peers):
+    for requirements in sorted((HERE / "timing/requirements").glob("*.txt")):
+        folder = peers / requirements.stem
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        subprocess.run([folder / "bin/python", "-m", "pip", "install", "-r", requirements], check=True)
+
+
+def parse():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    add = parser.add_argument
+    add("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; by default all")
+    add("--peers", type=lambda text: Path(text).expanduser().resolve(), help="the peers' folder")
+    add("--install", action="store_true", help="install the peers there, and stop")
+    add("--only", nargs="+", metavar="NAME", help="rows of the tables, such as SB3 or 'trimtab, off'")
+    add("--compare", nargs="+", metavar="COMMIT", help="two commits, or one against the working tree")
+    add("--repeats", type=int, default=3, help="0 only fills the compile caches")
+    add("--seconds", type=float, default=1.5, help="for each repeat of a workload; parts get a fifth")
+    add("--results", type=Path, help="append to this JSON Lines file, and print all that it holds")
+    add("--show", action="store_true", help="print the tables of --results, and stop")
+    add("--isolate", default=LOOPBACK_ONLY, help="the command that cuts Ray off from the network")
+    options = parser.parse_args()
+    if unknown := set(options.sections) - set(SECTIONS):
+        parser.error(f"no section is called {', '.join(unknown)}. They are: {', '.join(SECTIONS)}")
+    if (options.install and not options.peers) or (options.show and not options.results):
+        parser.error("--install needs --peers, and --show needs --results")
+    if len(options.compare or ()) > 2 or options.seconds <= 0 or not shutil.which("taskset"):
+        parser.error("this needs taskset, a positive --seconds, and at most two commits")
+    return parser, options
+
+
+def main():
+    parser, options = parse()
+    if options.install:
+        return install(options.peers)
+    chosen = contenders(options.peers, options.isolate)
+    if options.only:
+        if unknown := set(options.only) - set(chosen):
+            parser.error(f"{unknown.pop()} cannot run here (see --peers). These can: {'; '.join(chosen)}")
+        chosen = {name: contender for name, contender in chosen.items() if name in options.only}
+    stored = options.results.read_text() if options.results and options.results.exists() else ""
+    rows = [json.loads(line) for line in stored.splitlines()]
+    with tempfile.TemporaryDirectory() as scratch:
+        commits = [at_commit(revision, scratch) for revision in options.compare or ()]
+        commits += [replace(OURS, name="working tree")] * (len(commits) == 1)
+        for section in [] if options.show else options.sections or SECTIONS:
+            if section in WORKLOADS or section in PARTS:
+                results = steady_state(section, chosen, options, commits)
+            else:
+                results = [] if commits else whole_processes(section, chosen, options)
+            for table, case, name, values in results:
+                row = {"section": table, "case": case, "contender": name}
+                rows.append(row | {"error" if isinstance(values, str) else "values": values})
+                print(json.dumps(rows[-1]), file=sys.stderr)
+                if options.results and options.repeats:
+                    with options.results.open("a") as file:
+                        print(json.dumps(rows[-1]), file=file)
+    print(tables.render(rows))
+
+
+if __name__ == "__main__":
+    main()

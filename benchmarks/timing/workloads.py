@@ -1,0 +1,111 @@
+"""What is measured. Every library takes its settings from here."""
+
+from dataclasses import dataclass, replace
+
+import gymnasium as gym
+import numpy as np
+
+LEARNING_RATE = 3e-4
+EPSILON = 0.05
+BUFFER_SIZE = 100_000
+LEARNING_STARTS = 256
+TARGET_EVERY = 1000  # DQN's hard update, in steps
+
+
+@dataclass(frozen=True)
+class Workload:
+    algorithm: str
+    env: str
+    hidden: tuple[int, ...]
+    batch_size: int
+    num_envs: int = 1
+    rollout_steps: int = 0
+    epochs: int = 0
+    update_every: int = 1
+
+    @property
+    def chunk(self):
+        """The steps between two looks at the clock: an iteration, or 64 updates."""
+        return self.num_envs * self.rollout_steps or 64 * self.update_every
+
+
+W1 = Workload("ppo", "CartPole-v1", (64, 64), 256, num_envs=8, rollout_steps=128, epochs=4)
+WORKLOADS = {
+    "W1": W1,
+    "W2": Workload("ppo", "HalfCheetah-v5", (64, 64), 64, num_envs=8, rollout_steps=256, epochs=10),
+    "W3": Workload("sac", "HalfCheetah-v5", (256, 256), 256),
+    "W4": Workload("dqn", "CartPole-v1", (64, 64), 64, update_every=4),
+    "W5": W1,  # on each library's own batched CartPole
+}
+UPDATES = {
+    "ppo": WORKLOADS["W2"],
+    "a2c": Workload("a2c", "CartPole-v1", (64, 64), 256, num_envs=8, rollout_steps=32, epochs=1),
+    "dqn": WORKLOADS["W4"],
+    **{
+        name: replace(WORKLOADS["W3"], algorithm=name)
+        for name in ("ddpg", "td3", "sac", "redq", "iql", "cql")
+    },
+}
+
+# The whole-process runs use W1.
+START_UP_STEPS = 100_000
+TARGET_RETURN, TARGET_EPISODES, TARGET_STEP_LIMIT = 400, 20, 400_000
+
+REPLAY_BATCH, WRITE_CAPACITY = 256, 10_000
+REPLAY_SPACE = gym.spaces.Dict(
+    image=gym.spaces.Box(0, 255, (3, 32, 32), np.uint8), vector=gym.spaces.Box(0, 1, (5,), np.float32)
+)
+
+
+def replay_observations(count):
+    rng = np.random.default_rng(0)
+    return {
+        "image": rng.integers(256, size=(count, 3, 32, 32), dtype=np.uint8),
+        "vector": rng.random((count, 5), dtype=np.float32),
+    }
+
+
+def estimator_inputs(trajectories, steps):
+    """Rewards, values, next values and ends (a tenth of all steps), shaped [trajectories, steps]."""
+    rng = np.random.default_rng(0)
+    shape = (int(trajectories), int(steps))
+    return *rng.standard_normal((3, *shape), dtype=np.float32), rng.random(shape) < 0.1
+
+
+class Pixels(gym.Env):
+    """Atari-sized frames that cost nothing to make, so that only their handling is timed."""
+
+    observation_space = gym.spaces.Box(0, 255, (4, 84, 84), np.uint8)
+    action_space = gym.spaces.Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.frame = self.np_random.integers(256, size=(4, 84, 84), dtype=np.uint8)
+        self.time = 0
+        return self.frame, {}
+
+    def step(self, action):
+        self.time += 1
+        return self.frame, 1.0, False, self.time >= 200, {}
+
+
+PIXELS = Workload("ppo", "", (), 256, num_envs=8, rollout_steps=32, epochs=1)
+PIXEL_FEATURES = 64
+
+
+def pixel_network():
+    """Small, so that the handling of frames still shows beside it."""
+    from torch import nn
+
+    layers = nn.Conv2d(4, 8, 8, stride=8), nn.ReLU(), nn.Flatten(), nn.Linear(800, PIXEL_FEATURES), nn.ReLU()
+    return nn.Sequential(*layers)
+
+
+def counted(function):
+    """A job whose unit is one call."""
+
+    def job():
+        function()
+        return 1
+
+    return job
