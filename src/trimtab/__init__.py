@@ -28,6 +28,7 @@ _HOMES = {
     "PreviousAction": "policies.history",
     "PreviousReward": "policies.history",
     "Algorithm": "algorithms.base",
+    "Learner": "algorithms.base",
     "PPO": "algorithms.ppo",
     "IMPALA": "algorithms.impala",
     "A2C": "algorithms.a2c",

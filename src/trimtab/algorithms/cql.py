@@ -52,7 +52,8 @@ class CQLLearner(OfflineValuesLearner):
         self.target_critics = Target(self.critics)
         self.critic_adam = self.optimizer(self.critics, "critics")
         self.actor_adam = self.optimizer(policy, "policy")
-        self.temperature = Temperature(MaximumEntropy(entropy_coef=settings.entropy_coef), self.device)
+        as_in_sac = MaximumEntropy(**settings.model_dump(include={"entropy_coef"}))
+        self.temperature = Temperature(as_in_sac, self.device)
         self.step = self.compiled("update", self.update)
 
     def batch(self, steps: Tensor) -> Tensors:

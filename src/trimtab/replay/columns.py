@@ -102,7 +102,7 @@ def inferred_space(root: str, value: Any, path: str = "") -> spaces.Space:
         return spaces.Box(-np.inf, np.inf, array.shape[1:], np.float64 if array.dtype == "f8" else np.float32)
     space: spaces.Space
     if array.dtype.kind == "f":
-        space = spaces.Box(*(np.asarray(bound, np.float32) for bound in (array.min(0), array.max(0))))
+        space = spaces.Box(np.asarray(array.min(0), np.float32), np.asarray(array.max(0), np.float32))
     else:
         start = np.minimum(array.min(0).astype(np.int64), 0)
         count = array.max(0) - start + 1

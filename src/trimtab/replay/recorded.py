@@ -24,7 +24,9 @@ class Recorded:
         self.samples = policy.from_actions(self._actions()).cpu()
         observations = {name: array for name, array in dataset.observations.items() if name != MASK}
         # A tensor cannot share a read-only or reversed array.
-        self.inputs = {name: torch.from_numpy(np.require(a, None, "CW")) for name, a in observations.items()}
+        self.inputs = {
+            name: torch.from_numpy(np.require(a, None, ["C", "W"])) for name, a in observations.items()
+        }
         if policy.transforms.history:
             self.inputs = self._looking_back()
         if policy.mask_source:

@@ -43,7 +43,7 @@ class OfflineTraining:
             )
         self.task, self.metrics, self.threads = task, metrics, config.threads
         self.steps, self.num_envs = 0, config.num_envs or EVALUATION_ENVS
-        interface = task and _interface_of_task(task)
+        interface = None if task is None else _interface_of_task(task)
         dataset = load_dataset(config.dataset, interface)
         interface = interface or _interface_of_data(dataset)
         self.fingerprint = dataset.fingerprint() if run_dir else None

@@ -42,7 +42,9 @@ def record_dataset(
     task, folder = as_task(task), minari_folder(name)
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise TrimtabError(f"{folder} already exists. Choose another name, or delete it.")
-    players = list(policy) if isinstance(policy, list | tuple) else [policy]
+    players: list[Any] = (
+        list(policy) if isinstance(policy, Sequence) and not isinstance(policy, str) else [policy]
+    )
     if not players:
         raise TrimtabError("record_dataset needs a policy, or a list of one or more.")
     options = None if (scenarios := task.scenarios(split)) is None else {"scenario": scenarios[0]}
