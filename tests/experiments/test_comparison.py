@@ -107,6 +107,7 @@ def test_the_verdict_claims_only_what_the_seeds_show(tmp_path, a, b, expected):
         ({"train/explained_variance": 0.8 * (PROGRESS < 0.3)}, None),
         ({"train/kl": 0.5}, "Updates move the policy too far"),
         ({"time/env": 0.09, "time/collect": 0.095}, "The environment takes most of the time"),
+        ({"seconds": 20 + 10 * PROGRESS}, "One iteration took much of the time"),
         ({"time/validate": 0.06}, "Validation takes most of the time"),
         ({"episode/return": 400 * np.sin(3 * PROGRESS)}, "The return fell from its peak"),
         ({"episode/return": 400 * PROGRESS}, "Still improving at the end"),

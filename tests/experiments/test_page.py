@@ -95,17 +95,12 @@ def test_a_curve_is_the_mean_of_the_seeds_that_got_that_far(tmp_path):
     assert curve == {"x0": 100, "dx": 150, "y": [1, 15, 30]}
 
 
-def test_the_page_does_not_grow_with_the_length_of_the_runs(tmp_path):
-    sizes = []
-    for rows in (200, 10_000):
-        write_run(tmp_path / str(rows), rows=rows)
-        report(tmp_path / str(rows), out=tmp_path / "report.html", quiet=True)
-        sizes.append((tmp_path / "report.html").stat().st_size)
-    assert sizes[1] - sizes[0] < 2_000
-
-
-def test_a_page_of_100_settings_stays_under_20_mb(tmp_path):
+def test_100_runs_of_10_000_rows_stay_under_20_mb(tmp_path):
+    """The largest page is for runs that all differ. They share one metrics file, which is slow to make."""
+    rows = write_run(tmp_path / "rows", rows=10_000) / "metrics.jsonl"
     for run in range(100):
-        write_run(tmp_path / str(run), rows=120, gamma=run)
-    report(tmp_path, out=tmp_path / "report.html", quiet=True)
+        metrics = write_run(tmp_path / f"runs/{run}", rows=0, config={"steps": 10**6}, gamma=run) / rows.name
+        metrics.unlink()
+        metrics.hardlink_to(rows)
+    assert len(report(tmp_path / "runs", out=tmp_path / "report.html", quiet=True)) == 100
     assert (tmp_path / "report.html").stat().st_size < 20e6

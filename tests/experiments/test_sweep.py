@@ -39,7 +39,7 @@ SEARCH = RUN | {
 class InlinePool:
     """Jobs in this process, to spare the tests a PyTorch import each."""
 
-    cores = 1
+    size = 1
 
     def __init__(self, answer=lambda job: job.run()):
         self.answer, self.jobs = answer, []
@@ -58,8 +58,7 @@ class InlinePool:
 @pytest.fixture
 def inline(monkeypatch):
     pool = InlinePool()
-    monkeypatch.setattr(sweeping, "LocalPool", lambda: pool)
-    monkeypatch.setattr(jobs.Job, "pack", lambda job: job)
+    monkeypatch.setattr(sweeping, "Pool", lambda plan: pool)
     return pool
 
 
@@ -164,7 +163,7 @@ def test_failed_runs_are_recorded_and_the_rest_go_on(tmp_path):
     assert results[0] is by_fault["no"]
     assert list(results[0].scores) == [0]
     assert "the lights went out" in by_fault["raise"].errors[0]
-    assert by_fault["crash"].errors == {0: "Its process died twice (exit code 7)."}
+    assert by_fault["crash"].errors == {0: "Its process exited with 7, for the second time."}
     assert "the lights went out" in (tmp_path / "report.html").read_text("utf-8")
 
 
@@ -241,7 +240,7 @@ def test_each_environment_gets_its_own_best_settings(tmp_path, scripted):
 
 def test_a_sweep_can_grow_but_not_change(tmp_path, scripted):
     sweep(with_sweep(seeds=2, grid={"epochs": [1]}), tmp_path, quiet=True)
-    grown = with_sweep(seeds=3, parallel=2, grid={"epochs": [1, 2]})
+    grown = with_sweep(seeds=3, grid={"epochs": [1, 2]})
     sweep(grown, tmp_path, quiet=True)
     ran = sorted((job.config.algorithm.epochs, job.config.seed) for job in scripted.jobs)
     assert ran == [(epochs, seed) for epochs in (1, 2) for seed in range(3)]
@@ -273,7 +272,8 @@ def test_a_failed_run_is_repeated_only_on_request(tmp_path, scripted):
 @pytest.mark.parametrize("parallel", [1, 3])
 def test_a_search_prunes_whole_trials_and_closes_in(tmp_path, scripted, parallel):
     search = {"trials": 25, "space": {"learning_rate": {"low": 0.01, "high": 1}}}
-    best = sweep(with_sweep(seeds=2, parallel=parallel, search=search), tmp_path, quiet=True)[0]
+    scripted.size = parallel
+    best = sweep(with_sweep(seeds=2, search=search), tmp_path, quiet=True)[0]
     tried = list(trials(tmp_path).values())
     pruned = [trial for trial in tried if trial.pruned]
     assert len(tried) == 25

@@ -116,7 +116,8 @@ class Comparison:
         configs = [flatten(setting.config) for setting in self.settings]
         keys = dict.fromkeys(key for config in configs for key in config)
         values = {key: [config.get(key) for config in configs] for key in keys}
-        return {key: row for key, row in values.items() if any(value != row[0] for value in row)}
+        shared_first = sorted(values.items(), key=lambda item: item[1].count(None))
+        return {key: row for key, row in shared_first if any(value != row[0] for value in row)}
 
 
 def compare(runs: Sequence[Run]) -> list[Comparison]:

@@ -65,13 +65,18 @@ def _lead(first: Setting, second: Setting | None, searched: bool) -> str:
 
 
 def findings(comparison: Comparison) -> Iterator[Finding]:
-    """Failures, then each rule that holds for at least half the runs of some setting."""
+    """Failures and stalls, then each rule that holds for at least half the runs of some setting."""
     failures: dict[str, list[str]] = {}
     for setting in comparison.settings:
         for seed, error in setting.errors.items():
             failures.setdefault(error[:400], []).append(f"{setting.name} (seed {seed})")
     for error, runs in failures.items():
         yield Finding(f"{_count(len(runs), 'run')} failed", _some(runs), error)
+
+    stalled = [run.name for setting in comparison.settings for run in setting.runs if _stalled(run)]
+    if stalled:
+        advice = "That is usually compilation, which only the first runs pay for. It skews the times shown."
+        yield Finding("One iteration took much of the time", _some(stalled), advice)
 
     for rule, title, advice in RULES:
         affected = []
@@ -84,6 +89,11 @@ def findings(comparison: Comparison) -> Iterator[Finding]:
                 affected.append(f"{setting.name} ({share}{text})")
         if affected:
             yield Finding(title, _some(affected), advice)
+
+
+def _stalled(run: Run) -> bool:
+    durations = np.diff(run.series("seconds")[1], prepend=0)
+    return len(durations) >= SPANS and durations.max() > max(durations.sum() / 3, 5)
 
 
 def _entropy_collapsed(run: Run, setting: Setting) -> str | None:

@@ -10,6 +10,7 @@ from pydantic import ConfigDict, Field, StrictInt, field_validator, model_valida
 
 from trimtab.algorithms import registry
 from trimtab.algorithms.base import Algorithm
+from trimtab.envs.making import imported
 from trimtab.errors import TrimtabError
 from trimtab.experiments.comparison import flatten
 from trimtab.experiments.tables import setting_text
@@ -132,6 +133,9 @@ class Plan:
         seeds = range(first.seed, first.seed + sweep.seeds) if isinstance(sweep.seeds, int) else sweep.seeds
         self.seeds = [first.replace(seed=seed).seed for seed in seeds]
         self.cores_per_run = first.workers * first.threads
+        # A module that is loaded here travels to the workers, and a misspelt one is refused now.
+        if isinstance(first.env, str):
+            imported(first.env)
 
     def _expand(self, grid: dict[str, list[Any]]) -> None:
         for variant, changes in (self.sweep.variants or {"": {}}).items():

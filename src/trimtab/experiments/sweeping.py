@@ -12,7 +12,7 @@ import filelock
 
 from trimtab.errors import TrimtabError, import_extra, notify, printable
 from trimtab.experiments.comparison import Comparison, compare
-from trimtab.experiments.jobs import LocalPool, Pool, RayPool, Reply, WorkerDied
+from trimtab.experiments.jobs import Pool, Reply
 from trimtab.experiments.plan import Plan
 from trimtab.experiments.reporting import Result, results, write_page
 from trimtab.experiments.runs import Folder, load_runs
@@ -45,9 +45,7 @@ def sweep(
         settings = results(comparisons)
         if not any(setting.scores for setting in settings):
             error = next(error for setting in settings for error in setting.errors.values())
-            raise TrimtabError(
-                f"Every run failed: {error} Once that is mended, use --retry-failed."
-            )
+            raise TrimtabError(f"Every run failed: {error} Once that is mended, use --retry-failed.")
         written = _write_best(comparisons, folder)
         try:
             write_page(comparisons, folder / "report.html")
@@ -80,17 +78,15 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def _run_all(schedule: Schedule, quiet: bool) -> None:
-    settings, cores_per_run = schedule.plan.sweep, schedule.plan.cores_per_run
-    pool: Pool = RayPool(settings.address, cores_per_run) if settings.backend == "ray" else LocalPool()
-    parallel = settings.parallel or max(pool.cores // cores_per_run, 1)
+    pool = Pool(schedule.plan)
     if not quiet:
-        _say(f"{_progress(schedule)} Sweeping in {schedule.folder}, {parallel} at a time.")
+        _say(f"{_progress(schedule)} Sweeping in {schedule.folder}, {pool.size} at a time.")
     running: dict[Future[Reply], RunKey] = {}
     # The pool closes first, which is what frees the threads after an interruption.
-    with ThreadPoolExecutor(parallel) as threads, closing(pool):
+    with ThreadPoolExecutor(pool.size) as threads, closing(pool):
         while True:
-            while len(running) < parallel and (run := schedule.next_run(running.values())):
-                running[threads.submit(_attempt, pool, schedule.job(*run).pack())] = run
+            while len(running) < pool.size and (run := schedule.next_run(running.values())):
+                running[threads.submit(pool.run, schedule.job(*run))] = run
             if not running:
                 return
             for future in wait(running, return_when=FIRST_COMPLETED).done:
@@ -98,17 +94,6 @@ def _run_all(schedule: Schedule, quiet: bool) -> None:
                 schedule.record(name, seed, future.result())
                 if not quiet:
                     _announce(schedule, name, seed)
-
-
-def _attempt(pool: Pool, packed: bytes) -> Reply:
-    try:
-        return pool.run(packed)
-    except WorkerDied:
-        pass  # One death may be the machine's doing, and the run can go on from its checkpoint.
-    try:
-        return pool.run(packed)
-    except WorkerDied as cause:
-        return Reply(error=f"Its process died twice ({cause}).")
 
 
 def _announce(schedule: Schedule, name: str, seed: int) -> None:

@@ -85,6 +85,8 @@ def setting_text(value: Any) -> str:
             return f"{value:g}"
         case list() | tuple():
             return f"[{', '.join(map(setting_text, value))}]"
+        case {"schedule": kind, "start": start, "end": end, "steps": steps}:
+            return f"{kind} {setting_text(start)} to {setting_text(end)} in {steps} steps"
         case dict():
             return "{" + ", ".join(f"{key}={setting_text(inner)}" for key, inner in value.items()) + "}"
     return str(value)

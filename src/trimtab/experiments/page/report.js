@@ -56,9 +56,15 @@ function curveChart(chart, {settings}) {
   }));
   const xaxis = {rangemode: "tozero", ticksuffix: chart.dataset.curve.startsWith("seconds") ? " s" : ""};
   if (xaxis.ticksuffix) xaxis.exponentformat = "none";
+  return [traces, layout({xaxis, yaxis: valueAxis(chart, traces.flatMap((trace) => trace.y)), shapes})];
+}
+
+function valueAxis(chart, values) {
+  // It has no lower bound, but all that matters happens near 0 and 1.
+  if (chart.dataset.curve.endsWith("/explained_variance")) return {range: [-1, 1.05]};
   // Plotly would centre a constant in a range of ±1, where a learning rate looks like 0.
-  const constant = new Set(traces.flatMap((trace) => trace.y)).size === 1 && traces[0].y[0];
-  return [traces, layout({xaxis, yaxis: constant > 0 ? {range: [0, 2 * constant]} : {}, shapes})];
+  if (new Set(values).size === 1 && values[0] > 0) return {range: [0, 2 * values[0]]};
+  return values.some((value) => Math.abs(value) >= 1000) ? {exponentformat: "SI"} : {};
 }
 
 function parameterChart(chart, {settings, parameters}) {
