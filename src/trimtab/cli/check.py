@@ -16,23 +16,24 @@ def check(
 ) -> None:
     """Try an environment: its interface, seeding, speed and scales."""
     from rich.console import Console
-    from rich.table import Table
+    from rich.table import Column, Table
     from rich.text import Text
 
     from trimtab.envs.check import check_task
     from trimtab.envs.task import as_task
 
-    findings = list(check_task(as_task(env, assignments(env_arg))))
-    table = Table.grid("", "", "", padding=(0, 2))
-    for column in table.columns:
-        column.overflow = "fold"
-    for verdict, topic, text in findings:
-        table.add_row(Text(verdict, _COLOURS[verdict]), Text(printable(topic), "bold"), Text(printable(text)))
-    console = Console()
-    if not console.is_terminal:
-        console.width = 10_000  # A line for each finding, to search or to paste.
-    console.print(table)
-    faults = sum(finding.verdict == "fault" for finding in findings)
+    task = as_task(env, assignments(env_arg))
+    task.release(task.make())  # A wrong name is the user's mistake, not the environment's fault.
+    findings = [[printable(cell) for cell in finding] for finding in check_task(task)]
+    if (console := Console()).is_terminal:
+        table = Table.grid("", Column(overflow="fold"), Column(overflow="fold"), padding=(0, 2))
+        for verdict, topic, text in findings:
+            table.add_row(Text(verdict, _COLOURS[verdict]), Text(topic, "bold"), Text(text))
+        console.print(table)
+    else:
+        width = max(len(topic) for _, topic, _ in findings)
+        print("\n".join(f"{verdict:6}  {topic:{width}}  {text}" for verdict, topic, text in findings))
+    faults = sum(verdict == "fault" for verdict, _, _ in findings)
     print(
         printable(
             f"\n{env} has {faults} fault{'s' * (faults > 1)}." if faults else f"\n{env} is ready to train."

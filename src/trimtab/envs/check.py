@@ -156,7 +156,7 @@ def _reproduction(task: Task, rollouts: int) -> Finding:
 
 def _speed(steps_per_second: float) -> Finding:
     text = f"{steps_per_second:,.0f} steps a second."
-    if steps_per_second >= 5000:
+    if steps_per_second >= 2000:
         return Finding("ok", "Speed", text)
     minutes = 1e6 / steps_per_second / 60
     advice = "Use several cores with --workers, or an algorithm that needs fewer steps, such as SAC or DQN."
@@ -208,6 +208,8 @@ def _rewards(seen: _Seen) -> Finding:
     lowest, highest, moments = seen.lowest["#reward"], seen.highest["#reward"], seen.moments["#reward"]
     size = float(np.sqrt(moments.mean**2 + moments.variance))
     text = f"From {lowest:.4g} to {highest:.4g}, with mean {float(moments.mean):.4g}."
+    if lowest == highest:
+        text = f"Always {lowest:.4g}."
     if not size:
         advice = "Random play found no reward, so learning has nothing to start from. Consider shaping it."
     elif lowest == highest and not seen.episodes:

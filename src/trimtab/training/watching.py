@@ -15,11 +15,12 @@ from trimtab.errors import TrimtabError, import_extra, missing_extra
 from trimtab.policies.policy import Policy
 from trimtab.training.evaluation import Report, evaluate
 
-# Viewers slow a GIF of over 50 frames a second right down. A palette for each frame lets ffmpeg stream.
-_GIF = "fps='min(source_fps,50)',split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"
-_EVEN_SIZE = "pad=ceil(iw/2)*2:ceil(ih/2)*2"
+# Viewers slow a GIF of over 50 frames a second right down. A palette for each frame lets ffmpeg stream,
+# and then its habit of storing only changed pixels must be off, as it gets colours wrong.
+_PALETTES = "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"
+_EVEN_SIZE = ["-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2"]
 _FORMATS = {
-    ".gif": ("gif", "pal8", _GIF),
+    ".gif": ("gif", "pal8", ["-vf", f"fps='min(source_fps,50)',{_PALETTES}", "-gifflags", "0"]),
     ".mp4": ("libx264", "yuv420p", _EVEN_SIZE),
     ".webm": ("libvpx-vp9", "yuv420p", _EVEN_SIZE),
 }
@@ -42,7 +43,9 @@ def record(policy: Policy, task: Task, path: Path, **plan: Any) -> Report:
         raise TrimtabError(f"Cannot record to {path}: its name must end in one of {', '.join(_FORMATS)}.")
     import_extra("imageio_ffmpeg", "video")
     if _headless():
-        os.environ.setdefault("MUJOCO_GL", "egl")  # Its default needs a display even to draw off screen.
+        # By default these look for a display even to draw off screen.
+        os.environ.setdefault("MUJOCO_GL", "egl")
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     try:
         with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as aside:
             partial = Path(aside, "recording" + path.suffix.lower()).absolute()
@@ -119,12 +122,13 @@ class _Recorder(gym.Wrapper):
         self.shape = self.shape or (*frame.shape[:2], 3)
         if frame.ndim != 3 or frame.shape != self.shape or frame.dtype != np.uint8:
             raise TrimtabError(
-                f"render must return uint8 images [height, width, 3] of one size, not {frame.dtype} {frame.shape}."
+                "render must return uint8 images [height, width, 3] of one size, "
+                f"not {frame.dtype} {frame.shape}."
             )
         if self.encoder is None:
             from imageio_ffmpeg import write_frames
 
-            codec, pixels, filters = _FORMATS[self.path.suffix]
+            codec, pixels, options = _FORMATS[self.path.suffix]
             self.encoder = write_frames(
                 str(self.path),
                 (frame.shape[1], frame.shape[0]),
@@ -134,7 +138,7 @@ class _Recorder(gym.Wrapper):
                 quality=None,
                 macro_block_size=1,
                 ffmpeg_log_level="error",
-                output_params=["-vf", filters],
+                output_params=options,
             )
             self.encoder.send(None)
         self.encoder.send(frame)

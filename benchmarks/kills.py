@@ -1,0 +1,224 @@
+"""Kill training runs with SIGKILL again and again, then compare each with a run that was left alone.
+
+    python benchmarks/kills.py [--kills 100] [--envs CartPole-v1 ...] [--paths fused compiled eager]
+
+Every life of a run is a new process. The exit status is 1 if anything differs or is lost.
+"""
+
+import argparse
+import csv
+import itertools
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+
+from trimtab.storage import load_tree
+
+# The fused kernels have no ELU, so that network goes to the compiler.
+PATHS = {"fused": ("on", "tanh"), "compiled": ("on", "elu"), "eager": ("off", "tanh")}
+MOMENTS = ("training", "saving", "resuming", "compiling")
+CYCLE = ("saving", "training", "training", "saving", "resuming", "training", "saving", "training")
+FILE_CALLS = {"open", "write", "flush", "fsync", "replace", "unlink"}
+EXPECTED_NOTICES = ("Compiling the", "WARNING: compiler attribute")
+ENDLESS = 10_000
+
+
+def live(env, path, run_dir, iterations, checkpoint_every=None, die_at=None):
+    """One life of a run. It tells its parent how far it is on standard output."""
+    import trimtab as tt
+    from trimtab.training.checkpoints import Checkpoints
+    from trimtab.training.trainer import Trainer
+
+    class Announce(tt.Callback):
+        def on_iteration_start(self, trainer):
+            print("iteration", flush=True)
+
+    def die_in_a_save(frame, event, function):
+        """A save is too short to hit from outside, so count down the edges of its file-system calls."""
+        nonlocal die_at
+        if event in ("c_call", "c_return") and function.__name__ in FILE_CALLS:
+            while frame and frame.f_code is not Checkpoints.save.__code__:
+                frame = frame.f_back
+            die_at -= frame is not None
+            if not die_at:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    compile, activation = PATHS[path]
+    algorithm = tt.PPO(
+        rollout_steps=48, epochs=2, activation=activation, learning_rate=tt.Linear(1e-3, 0, 50_000)
+    )
+    settings = {"validate_every": 8, "validation_episodes": 1, "writers": ["csv"], "progress": False}
+    settings |= {"checkpoint_every": checkpoint_every, "callbacks": [Announce()], "compile": compile}
+    print("resuming", flush=True)
+    with Trainer(env, algorithm, run_dir=run_dir, resume=True, num_envs=4, **settings) as trainer:
+        if die_at:
+            sys.setprofile(die_in_a_save)
+        trainer.fit(iterations=iterations)
+
+
+class Run:
+    def __init__(self, env, path, folder, cache=None, checkpoint_every=None):
+        self.folder, self.cache = folder, cache
+        self.arguments = {
+            "env": env,
+            "path": path,
+            "run_dir": str(folder),
+            "checkpoint_every": checkpoint_every,
+        }
+        self.notices = []
+
+    def start(self, **arguments):
+        return subprocess.Popen(
+            [sys.executable, __file__, "--live", json.dumps(self.arguments | arguments)],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            cwd=self.folder.parent,
+            env=os.environ | ({"TRIMTAB_CACHE": str(self.cache)} if self.cache else {}),
+            start_new_session=True,  # So that a kill takes the compiler too.
+        )
+
+    def read_until(self, process, *beginnings):
+        for line in process.stdout:
+            if line.strip() and not line.startswith(("iteration", "resuming", *EXPECTED_NOTICES)):
+                self.notices.append(line.rstrip())
+            if line.startswith(beginnings):
+                return line
+        return ""
+
+    def finish(self, iterations):
+        with self.start(iterations=iterations) as process:
+            self.read_until(process)
+        self.require(process.returncode == 0, "the run did not finish")
+
+    def kill(self, moment, rng):
+        """Start the run and kill it. Returns the moment that the kill really met."""
+        saved, builds = self.saved(), self.builds()
+        die_at = rng.randint(1, 80) if moment == "saving" else None
+        with self.start(iterations=ENDLESS, die_at=die_at) as process:
+            try:
+                self.wait_for(moment, process, rng)
+            finally:
+                if moment != "saving" or sys.exc_info()[0]:
+                    os.killpg(process.pid, signal.SIGKILL)
+            went_on = self.read_until(process, "iteration")
+        self.require(process.returncode == -signal.SIGKILL, "the run ended by itself")
+        self.require(self.saved() >= saved, "a checkpoint was lost")
+        if self.builds() - builds:
+            return "compiling"
+        return "training" if moment == "compiling" or went_on else moment
+
+    def wait_for(self, moment, process, rng):
+        if moment == "saving":
+            self.read_until(process)
+        elif moment == "resuming":
+            self.read_until(process, "resuming")
+            time.sleep(rng.uniform(0, 0.1))
+        elif moment == "training":
+            times = [
+                self.read_until(process, "iteration") and time.monotonic() for _ in range(rng.randint(3, 5))
+            ]
+            time.sleep(rng.uniform(0, max(times[-1] - times[-2], 0)))
+        else:
+            self.read_until(process, "iteration")
+            step = "Compiling the " + rng.choice(["", "update"])
+            if self.read_until(process, step, "iteration").startswith(step):
+                # Its files measure a build's progress whatever the machine's speed.
+                files = rng.randint(0, 8)
+                time.sleep(0.5)
+                while (builds := self.builds()) and sum(
+                    len(f) for b in builds for *_, f in os.walk(b)
+                ) < files:
+                    time.sleep(0.05)
+
+    def builds(self):
+        return set(self.cache.glob("steps/*/build-*")) if self.cache else set()
+
+    def saved(self):
+        return max((int(path.stem) for path in self.folder.glob("checkpoints/*.safetensors")), default=0)
+
+    def require(self, condition, problem):
+        if not condition or self.notices:
+            sys.exit(
+                "\n".join([f"{self.folder.name}: {problem if not condition else 'it said:'}", *self.notices])
+            )
+
+    def outcome(self):
+        """Everything that the run computed, as bytes by name."""
+        state = load_tree(self.folder / "checkpoints" / f"{self.saved():08d}.safetensors")
+        self.require(state["paths"]["update"] == self.arguments["path"], f"its paths were {state['paths']}")
+        with open(self.folder / "metrics.jsonl") as lines, open(self.folder / "metrics.csv") as table:
+            rows = {"jsonl": [json.loads(line) for line in lines], "csv": list(csv.DictReader(table))}
+        kept = {name: state[name] for name in ("policy", "learner", "training", "metrics", "best")}
+        return dict(leaves(kept | rows | {"best policy": load_tree(self.folder / "best.safetensors")}))
+
+
+def leaves(tree, name=""):
+    """Each value in a tree, times aside."""
+    if isinstance(tree, dict | list | tuple):
+        for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            if key != "seconds" and not str(key).startswith("time/"):
+                yield from leaves(value, f"{name}/{key}")
+    else:
+        yield name, tree.tobytes() if isinstance(tree, np.ndarray) else repr(tree).encode()
+
+
+def trial(env, path, kills, rng, folder):
+    """Returns the kills by moment, the run's iterations, and the names of the values that differ."""
+    cold_cache = folder / "cache" if path == "compiled" else None
+    killed, calm = Run(env, path, folder / "killed", cold_cache, 2), Run(env, path, folder / "calm")
+    moments = itertools.chain(["compiling"] * (kills // 3 if cold_cache else 0), itertools.cycle(CYCLE))
+    met = Counter(killed.kill(moment, rng) for moment in itertools.islice(moments, kills))
+    iterations = killed.saved() + 9
+    killed.finish(iterations)
+    calm.finish(iterations)
+    ours, theirs = killed.outcome(), calm.outcome()
+    return met, iterations, [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--kills", type=int, default=100, help="in all, shared among the runs")
+    parser.add_argument("--envs", nargs="+", default=["CartPole-v1", "HalfCheetah-v5"])
+    parser.add_argument("--paths", nargs="+", default=list(PATHS), choices=PATHS)
+    parser.add_argument("--seed", type=int, default=0, help="for the moments of the kills")
+    parser.add_argument("--live", type=json.loads, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.live:
+        return live(**options.live)
+
+    runs, rng, failed = (
+        list(itertools.product(options.envs, options.paths)),
+        random.Random(options.seed),
+        False,
+    )
+    headings = [
+        "Environment",
+        "Path",
+        *(f"Kills while {moment}" for moment in MOMENTS),
+        "Iterations",
+        "Result",
+    ]
+    print("| " + " | ".join(headings) + " |\n" + "|---" * len(headings) + "|")
+    for number, (env, path) in enumerate(runs):
+        kills = len(range(number, options.kills, len(runs)))
+        with tempfile.TemporaryDirectory() as folder:
+            met, iterations, differing = trial(env, path, kills, rng, Path(folder))
+        result = f"{len(differing)} values differ, first {differing[0]}" if differing else "identical"
+        cells = [env, path, *(met[moment] for moment in MOMENTS), iterations, result]
+        print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+        failed |= bool(differing)
+    sys.exit(int(failed))
+
+
+if __name__ == "__main__":
+    main()
