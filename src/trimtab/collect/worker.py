@@ -99,7 +99,9 @@ class Worker:
                     for name, array in rollout.inputs.items()
                     if name in self.policy.transforms.stored_spaces
                 }
-                summaries = self.policy.transforms.eval().summarize(seen)
+                if self.policy.transforms.training:
+                    self.policy.transforms.eval()
+                summaries = self.policy.transforms.summarize(seen)
         return Harvest(rollout, summaries, self.collector.metrics.drain())
 
     def evaluate(self, plan: Plan) -> list[dict[str, Any]]:

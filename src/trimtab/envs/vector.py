@@ -52,7 +52,12 @@ class VectorEnvs(EnvBatch):
 
     def step(self, rollout: Rollout, t: int) -> bool:
         self.steps_taken += 1
-        actions = self.reader.actions.unflatten({name: a[t].copy() for name, a in rollout.actions.items()})
+        if self.reader.actions.nested:
+            actions = self.reader.actions.unflatten(
+                {name: a[t].copy() for name, a in rollout.actions.items()}
+            )
+        else:
+            actions = rollout.actions["action"][t].copy()
         observations, rewards, terminated, truncated, info = self.env.step(actions)
         rewards, terminated, truncated = np.asarray(rewards), np.asarray(terminated), np.asarray(truncated)
         if not rewards.shape == terminated.shape == truncated.shape == (self.size,):
@@ -122,8 +127,9 @@ class VectorEnvs(EnvBatch):
         only: list[int] | None = None,
     ) -> None:
         if self.shape is not None and only is None:
-            if np.shape(observations) != self.shape:
-                self.fail(None, f"observation has shape {np.shape(observations)}, not {self.shape}.")
+            observations = np.asarray(observations)
+            if observations.shape != self.shape:
+                self.fail(None, f"observation has shape {observations.shape}, not {self.shape}.")
             arrays["observation"][row] = observations
             return
         each = list(iterate(self.env.observation_space, observations))

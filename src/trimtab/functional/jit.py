@@ -16,19 +16,19 @@ from typing import Any
 
 import numba
 from numba.core import caching, compiler, serialize
-from numba.core.runtime import rtsys
 
 from trimtab.errors import TrimtabError
 from trimtab.storage import write_atomically
 
-_OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile `function` on its first call, or load it from the cache.
 
-    Division follows NumPy (no exception), and the kernel may call others from its own package.
+    A kernel fills arrays that it is given and can allocate none: with no references to count, it compiles and
+    starts faster. Division follows NumPy (no exception). It may call others from its own package.
     """
     dispatcher: Any = numba.njit(function, **_OPTIONS)
     if Path(function.__code__.co_filename).is_file():
@@ -37,8 +37,8 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def subroutine(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A function that only kernels call, and that allocates nothing. It compiles faster than a kernel."""
-    options: dict[str, Any] = {**_OPTIONS, "no_cpython_wrapper": True, "_nrt": False}
+    """A function that only kernels call. It compiles faster than a kernel."""
+    options: dict[str, Any] = {**_OPTIONS, "no_cpython_wrapper": True}
     return numba.njit(function, **options)
 
 
@@ -61,7 +61,6 @@ class _Cache(caching.NullCache):
         checksum, code = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
         if hashlib.sha256(code).digest() != checksum:
             return None  # Numba compiles afresh, and the file is replaced.
-        rtsys.initialize(target_context)
         try:
             return compiler.CompileResult._rebuild(target_context, *pickle.loads(code))
         except Exception:  # A process may forbid unpickling, and then it compiles afresh too.
