@@ -59,6 +59,15 @@ def test_parameters_become_aligned_views_once_each(net):
     assert list(adam.state_dict()) == ["first", "second", "count", "faults"]
 
 
+def test_a_parameter_that_leaves_the_flat_buffer_is_named(net):
+    adam = Adam(net.named_parameters())
+    net.load_state_dict(copy.deepcopy(net.state_dict()))
+    adam.require_attached()
+    net[2].weight.data = net[2].weight.data.clamp(-1, 1)
+    with pytest.raises(TrimtabError, match=r"cut off from their optimiser: 2\.weight\. "):
+        adam.require_attached()
+
+
 def test_unusable_parameters_are_named(net):
     net[2].double()
     with pytest.raises(TrimtabError, match=r"'2\.weight' is torch\.float64"):

@@ -77,6 +77,16 @@ class Adam(nn.Module):
         """Where the parameter starts in `weights`, `first` and `second`."""
         return dict(zip(self.trained, self.spans, strict=True))[parameter].start
 
+    def require_attached(self) -> None:
+        """Name the parameters that are no longer views of `weights`, and so have stopped learning."""
+        start, width = self.weights.data_ptr(), self.weights.element_size()
+        parts = zip(self.names, self.trained, self.spans, strict=True)
+        if loose := [name for name, part, span in parts if part.data_ptr() != start + span.start * width]:
+            raise TrimtabError(
+                f"These parameters were cut off from their optimiser: {', '.join(loose)}. Change weights in "
+                "place, with copy_() or load_state_dict(), and not with .to() or by assigning to .data."
+            )
+
     def step(self, loss: Tensor, learning_rate: Tensor) -> Tensor:
         """Descend the gradient of `loss`, and return its norm before clipping.
 
