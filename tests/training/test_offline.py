@@ -90,6 +90,21 @@ def test_arrays_as_people_save_them_read_like_clean_ones(tmp_path):
     assert all(same_weights(clean, other) for other in others)
 
 
+@pytest.mark.parametrize(
+    ("actions", "space"),
+    [
+        ([0, 2], spaces.Discrete(3)),
+        ([[-1], [1]], spaces.Discrete(3, start=-1)),
+        ([[0, 2], [1, 0]], spaces.MultiDiscrete([2, 3])),
+        ([[0.5, 1], [-2, 1]], spaces.Box(np.float32([-2, 1]), np.float32([0.5, 1]))),
+    ],
+)
+def test_an_action_space_is_inferred_with_a_notice(actions, space, caplog):
+    policy = offline({"observations": [[0], [1]], "actions": actions}, tt.BC).fit(3).policy
+    assert policy.action_space == space and policy.act([0]) in space
+    assert f"taken to be {space}" in caplog.text
+
+
 def test_nested_fields_come_from_an_npz_by_path(tmp_path):
     arrays = {
         "observations/0": np.arange(4),

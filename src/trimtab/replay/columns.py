@@ -104,6 +104,7 @@ def inferred_space(root: str, value: Any, path: str = "") -> spaces.Space:
     if array.dtype.kind == "f":
         space = spaces.Box(np.asarray(array.min(0), np.float32), np.asarray(array.max(0), np.float32))
     else:
+        array = array.reshape(-1) if array[0].size == 1 else array
         start = np.minimum(array.min(0).astype(np.int64), 0)
         count = array.max(0) - start + 1
         if count.max() > MAX_INFERRED_CHOICES:

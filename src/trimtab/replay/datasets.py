@@ -176,7 +176,7 @@ def _named(source: Mapping[str, Any]) -> dict[str, Any]:
             raise TrimtabError(f"The data set gives '{name}' twice, once as '{key}'. Keep one.")
         data[name] = value
     missing = [name for name in COLUMNS[:8] if name not in data]
-    for key in data.keys() - COLUMNS:
+    for key in (key for key in data if key not in COLUMNS):
         if key in ("done", "dones") and "terminated" in missing:
             raise TrimtabError(
                 f"The data set's '{key}' does not say how episodes ended. Give 'terminated' (nothing more "
