@@ -62,6 +62,8 @@ def test_a_resume_drops_later_and_torn_rows(kind, read, saved, tmp_path):
 
 @every_format
 def test_opening_destroys_nothing_and_a_fresh_run_starts_anew(kind, read, tmp_path):
+    opened(kind, tmp_path)
+    assert not list(tmp_path.iterdir())
     opened(kind, tmp_path, ROWS)
     writer = opened(kind, tmp_path)
     assert read(writer.path) == ROWS

@@ -51,8 +51,9 @@ class _FileWriter(ABC):
     def open(self, run_dir: Path | None) -> None:
         self._path = self._own_path or (None if run_dir is None else Path(run_dir).absolute() / self._name)
         self._rows = 0
-        with self._reporting_errors():
-            self.path.parent.mkdir(parents=True, exist_ok=True)
+        # Nothing is created yet: a run that dies before it starts must leave its folder empty.
+        if self.path.is_dir():
+            raise TrimtabError(f"{type(self).__name__} needs a file's name, and {self.path} is a folder.")
 
     def write(self, row: Row) -> None:
         with self._reporting_errors():
@@ -77,6 +78,7 @@ class _FileWriter(ABC):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         with self._reporting_errors():
+            self.path.parent.mkdir(parents=True, exist_ok=True)
             self._rows = self._keep(state["rows"])
         if self._rows < state["rows"]:
             notify(f"{self.path} has only {self._rows} of the {state['rows']} rows written to it earlier.")
