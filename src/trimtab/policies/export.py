@@ -132,9 +132,8 @@ def _convert(graph: _Graph) -> bytes:
 
 def _where(condition: Any, chosen: Any, other: Any) -> Any:
     """onnxruntime's Where takes few integer types, so the others pass through it as int64."""
-    from onnxscript import opset18 as op
-    from onnxscript.ir import DataType
-
+    onnxscript = import_extra("onnxscript", "onnx")
+    op, DataType = onnxscript.opset18, onnxscript.ir.DataType
     if chosen.dtype.is_floating_point() or chosen.dtype in (DataType.UINT8, DataType.INT64):
         return op.Where(condition, chosen, other)
     wide = op.Where(condition, op.Cast(chosen, to=DataType.INT64), op.Cast(other, to=DataType.INT64))
@@ -214,8 +213,8 @@ def _random_field(
         return (rng.random(shape) < 0.7).astype(space.dtype)
     _, centre, spread = finite_range(low, high)
     # Stay near what training saw: far from it, the normaliser clips and every input looks alike.
-    for step in policy.transforms.find(Normalize)[:1]:
-        seen = step.statistics.get(name)
+    if policy.transforms.find(Normalize):
+        seen = policy.transforms[Normalize].statistics.get(name)
         if seen is not None and seen.count and seen.mean.shape == low.shape:
             centre, spread = seen.mean.numpy(), 2 / seen.inverse_std.numpy()
     values = centre + spread * rng.uniform(-1, 1, shape)
