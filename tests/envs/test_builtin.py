@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 from scipy import stats
 
+import trimtab as tt
 from trimtab.envs.builtin import register
 from trimtab.errors import TrimtabError
 from trimtab.storage import load_tree, save_tree
@@ -119,3 +120,15 @@ def test_registering_twice_is_quiet_and_a_single_copy_is_gymnasiums_own():
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (result.stdout.strip(), result.stderr) == ("gymnasium.envs.classic_control.cartpole", "")
+
+
+@every_task
+def test_writing_straight_into_the_rollout_changes_nothing(name):
+    """A wrapper sends the collector the general way. At a limit of 15, some poles fall as time runs out."""
+    results = []
+    for wrap in (lambda envs: envs, gym.vector.VectorWrapper):
+        task = lambda: wrap(make(name, 16, max_episode_steps=15))  # noqa: B023, E731
+        trainer = tt.Trainer(task, tt.PPO(rollout_steps=64, epochs=1), compile="off", progress=False)
+        rollout = trainer.fit(iterations=2).rollout
+        results.append(vars(rollout) | {"finals": rollout.successors()})
+    assert_equal(*results)

@@ -9,6 +9,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from gymnasium.vector.utils import iterate
 
 from trimtab.envs.batch import EnvBatch
+from trimtab.envs.builtin.batched import BatchedEnv
 from trimtab.envs.interface import Reader, all_finite, call_action_masks, episode_seed
 from trimtab.envs.rollout import Rollout
 from trimtab.envs.task import Task
@@ -35,6 +36,8 @@ class VectorEnvs(EnvBatch):
             env.unwrapped.envs = [_CopiesFinal(part) for part in env.unwrapped.envs]
         self.resetting = np.zeros(self.size, np.bool_)
         self.starts = 0
+        # A built-in environment, neither wrapped nor overridden, needs no checks and no copies.
+        self.built_in = type(env).step is BatchedEnv.step
         self.shape = None if reader.simple_shape is None else (self.size, *reader.simple_shape)
 
     def start(self, seeds: list[int] | None = None) -> None:
@@ -52,12 +55,9 @@ class VectorEnvs(EnvBatch):
 
     def step(self, rollout: Rollout, t: int) -> bool:
         self.steps_taken += 1
-        if self.reader.actions.nested:
-            actions = self.reader.actions.unflatten(
-                {name: a[t].copy() for name, a in rollout.actions.items()}
-            )
-        else:
-            actions = rollout.actions["action"][t].copy()
+        if self.built_in:
+            return self._step_built_in(rollout, t)
+        actions = self.reader.actions.unflatten({name: a[t].copy() for name, a in rollout.actions.items()})
         observations, rewards, terminated, truncated, info = self.env.step(actions)
         rewards, terminated, truncated = np.asarray(rewards), np.asarray(terminated), np.asarray(truncated)
         if not rewards.shape == terminated.shape == truncated.shape == (self.size,):
@@ -84,6 +84,16 @@ class VectorEnvs(EnvBatch):
             self._log(info, range(self.size))
         self.check(rollout.inputs, t + 1)
         return bool(finished)
+
+    def _step_built_in(self, rollout: Rollout, t: int) -> bool:
+        terminated, truncated = rollout.terminated[t], rollout.truncated[t]
+        actions, observations = rollout.actions["action"][t], rollout.inputs["observation"][t + 1]
+        finals = rollout.finals["observation"][t]
+        if ended := self.env.step_into(
+            actions, observations, rollout.rewards[t], terminated, truncated, finals
+        ):
+            truncated[terminated] = False
+        return ended
 
     def _end_episodes(
         self, rollout: Rollout, t: int, observations: Any, info: dict, finished: list[int], ended: np.ndarray

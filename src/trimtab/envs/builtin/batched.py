@@ -69,28 +69,40 @@ class BatchedEnv(VectorEnv):
         _restart(
             self.state, self._elapsed, self._streams, self.start_spread, np.ones(self.num_envs, np.bool_)
         )
-        return self._observations(), {}
+        observations = np.empty(self._observation_shape, np.float32)
+        self.observe(self.state, observations)
+        return observations, {}
 
     def step(self, actions: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
         actions = np.array(actions, np.float64, order="C")
         if actions.shape != self._action_shape:
             raise TrimtabError(f"Expected actions of shape {self._action_shape}; got {actions.shape}.")
+        observations, finals = np.empty((2, *self._observation_shape), np.float32)
+        rewards, (terminated, truncated) = np.empty(self.num_envs), np.empty((2, self.num_envs), np.bool_)
+        info = {}
+        if self.step_into(actions, observations, rewards, terminated, truncated, finals):
+            ended = terminated | truncated
+            info = {"final_obs": finals, "_final_obs": ended, "final_info": {}, "_final_info": ended}
+        return observations, rewards, terminated, truncated, info
+
+    def step_into(
+        self,
+        actions: np.ndarray,
+        observations: np.ndarray,
+        rewards: np.ndarray,
+        terminated: np.ndarray,
+        truncated: np.ndarray,
+        finals: np.ndarray,
+    ) -> bool:
+        """`step` into arrays of trusted shapes. If an episode ended, fills `finals` and returns True."""
         if not _are_legal(actions, self._choices):
             raise TrimtabError(f"Actions must lie in {self.single_action_space}; got {actions.tolist()}.")
-        count = self.num_envs
-        rewards, terminated = np.empty(count), np.empty(count, np.bool_)
-        truncated, ended = np.empty(count, np.bool_), np.empty(count, np.bool_)
         self.move(self.state, actions, rewards, terminated)
-        info = {}
-        if _count_step(self._elapsed, self._limit, terminated, truncated, ended):
-            info = {
-                "final_obs": self._observations(),
-                "_final_obs": ended,
-                "final_info": {},
-                "_final_info": ended,
-            }
-            _restart(self.state, self._elapsed, self._streams, self.start_spread, ended)
-        return self._observations(), rewards, terminated, truncated, info
+        if any_ended := _count_step(self._elapsed, self._limit, terminated, truncated):
+            self.observe(self.state, finals)
+            _restart(self.state, self._elapsed, self._streams, self.start_spread, terminated | truncated)
+        self.observe(self.state, observations)
+        return any_ended
 
     def state_dict(self) -> dict[str, np.ndarray]:
         return {name: array.copy() for name, array in self._saved().items()}
@@ -104,11 +116,6 @@ class BatchedEnv(VectorEnv):
     def _saved(self) -> dict[str, np.ndarray]:
         return {"state": self.state, "elapsed": self._elapsed, "streams": self._streams}
 
-    def _observations(self) -> np.ndarray:
-        observations = np.empty(self._observation_shape, np.float32)
-        self.observe(self.state, observations)
-        return observations
-
 
 @kernel
 def _are_legal(actions: np.ndarray, choices: int) -> bool:
@@ -120,15 +127,12 @@ def _are_legal(actions: np.ndarray, choices: int) -> bool:
 
 
 @kernel
-def _count_step(
-    elapsed: np.ndarray, limit: int, terminated: np.ndarray, truncated: np.ndarray, ended: np.ndarray
-) -> bool:
+def _count_step(elapsed: np.ndarray, limit: int, terminated: np.ndarray, truncated: np.ndarray) -> bool:
     any_ended = False
     for n in range(len(elapsed)):
         elapsed[n] += 1
         truncated[n] = 0 < limit <= elapsed[n]
-        ended[n] = terminated[n] or truncated[n]
-        any_ended |= ended[n]
+        any_ended |= terminated[n] or truncated[n]
     return any_ended
 
 
