@@ -36,16 +36,16 @@ def stocks(bars: str, seeds: list[int], folder: Path) -> None:
 
 
 def reading(folder: Path) -> None:
-    """The median time to read a CSV file, at two sizes."""
+    """The median CPU time to read a CSV file, at two sizes."""
     for symbols in (5, 50):
         bars = synthetic_bars(symbols=symbols)
         bars.write_csv(folder / "bars.csv")
         seconds = []
         for _ in range(3):
-            start = time.perf_counter()
+            start = time.process_time()
             read_bars(folder / "bars.csv")
-            seconds.append(time.perf_counter() - start)
-        print(f"{len(bars):,} rows: {statistics.median(seconds):.2f} s")
+            seconds.append(time.process_time() - start)
+        print(f"{len(bars):,} rows: {statistics.median(seconds):.2f} s of CPU")
 
 
 if __name__ == "__main__":

@@ -49,6 +49,10 @@ class Crates:
         return 4 * int(action)
 
 
+def reorder(observation):
+    return min(int(observation[1]) // 4, 4)
+
+
 def main():
     rng = np.random.default_rng(0)
     histories = [rng.poisson(rng.uniform(2, 14), size=28).tolist() for _ in range(300)]
@@ -64,8 +68,8 @@ def main():
     stopping = tt.EarlyStopping(patience=4, restore_best=True)
     with tt.Trainer(task, tt.PPO(gamma=0.9), validate_every=5, callbacks=[stopping]) as trainer:
         trainer.fit(steps=100_000)
-        print("agent:           ", trainer.evaluate("test"))
-    print("two crates a day:", tt.evaluate(lambda observation: 2, task, split="test"))
+        print("agent:", trainer.evaluate("test"))
+    print("reordering what was wanted:", tt.evaluate(reorder, task, split="test"))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from market_data import MARKET, needs_market
 
 from trimtab.errors import TrimtabError
 from trimtab.execution import read_bars, synthetic_bars, tables
-from trimtab.execution.bars import Reading, describe_bars
+from trimtab.execution.bars import describe_bars
 
 HEADER = "timestamp,open,high,low,close,volume"
 ROWS = [
@@ -115,7 +115,7 @@ def test_what_is_ambiguous_is_asked_for(save):
     path = save(stamped("2024-01-15 09:30"))
     with pytest.raises(TrimtabError, match="--timezone"):
         read_bars(path)
-    assert describe_bars(path, Reading())["first"] == "2024-01-15T09:30:00"
+    assert describe_bars(path)["first"] == "2024-01-15T09:30:00"
 
     path = save("time;close;volume\n2024-01-15 09:30Z;1.234;5")
     with pytest.raises(TrimtabError, match="--decimal"):
@@ -205,7 +205,7 @@ def test_parquet_and_csv_round_trips(tmp_path):
 
 
 def test_description(save):
-    described = describe_bars(save(CLEAN), Reading(stamps="end", timezone="America/New_York"))
+    described = describe_bars(save(CLEAN), stamps="end", timezone="America/New_York")
     assert (described["first"], described["last"]) == (
         "2024-01-15T09:25:00-05:00",
         "2024-01-15T09:40:00-05:00",
@@ -230,5 +230,5 @@ def test_vendors_layouts(name, separator, close, volume, rows, first, seconds):
     raw = list(csv.reader(path.read_text().splitlines(), delimiter=separator))[-rows:]
     bars = read_bars(path, timezone="UTC")
     assert bars.select("close", "volume").rows() == [(float(r[close]), float(r[volume])) for r in raw]
-    described = describe_bars(path, Reading())
+    described = describe_bars(path)
     assert (described["rows"], described["first"][:16], described["bar_seconds"]) == (rows, first, seconds)

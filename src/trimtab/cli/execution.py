@@ -36,11 +36,9 @@ def bars(
     stamps: Stamps = None,
 ) -> None:
     """Show how a file or folder of bars is understood."""
-    from trimtab.execution.bars import Reading, describe_bars
+    from trimtab.execution.bars import describe_bars
 
-    found = describe_bars(
-        path, Reading(timezone=timezone, date_order=date_order, decimal=decimal, stamps=stamps)
-    )
+    found = describe_bars(path, timezone=timezone, date_order=date_order, decimal=decimal, stamps=stamps)
     if as_json:
         print(json.dumps(found))
         return

@@ -126,7 +126,8 @@ class Backtest:
             legend={"orientation": "h", "y": -0.15},
             hovermode="x unified",
         )
-        write_atomically(Path(path), figure.to_html(config={"displaylogo": False}).encode())
+        page = figure.to_html(config={"displayModeBar": False}, default_height="95vh")
+        write_atomically(Path(path), page.encode())
 
     @property
     def _is_synthetic(self) -> bool:

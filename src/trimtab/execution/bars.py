@@ -59,8 +59,9 @@ def read_bars(path: str | os.PathLike[str], **options: Any) -> pl.DataFrame:
     return _read(Path(path), Reading(**options))[0]
 
 
-def describe_bars(path: Path, reading: Reading) -> dict[str, Any]:
+def describe_bars(path: Path, **options: Any) -> dict[str, Any]:
     """How the files were understood. Stamps of unknown zone are shown as they are written."""
+    reading = Reading(**options)
     bars, notes = _read(path, reading, zone_needed=False)
     time, length = bars["time"], _bar_seconds(bars)
     if reading.timezone:
