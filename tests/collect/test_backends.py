@@ -33,6 +33,23 @@ def test_a_run_moves_between_backends_and_ends_the_same(tmp_path):
     assert report == expected
 
 
+def test_workers_are_bound_to_the_drivers_compiled_step(tmp_path, monkeypatch):
+    def make(backend):
+        run = trainer(algorithm=small_ppo(activation="elu"), workers=2, backend=backend, compile="auto")
+        run._compute.paths["update"] = "eager"  # One compilation is enough.
+        return run
+
+    with make("process") as run, make("inline") as inline:
+        assert same_weights(run.fit(iterations=3), inline.fit(iterations=3))
+        assert run._compute.paths["act"] == inline._compute.paths["act"] == "compiled"
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setenv("TRIMTAB_CACHE", str(tmp_path))
+        elsewhere.setenv("CXX", str(tmp_path / "no-compiler"))
+        run = make("process")
+    with run, pytest.raises(tt.TrimtabError, match=r'In worker 0: .*was compiled.*compile="off"'):
+        run.fit(iterations=1)
+
+
 def off_policy(name):
     algorithm = algorithm_class(name)(learning_starts=20, batch_size=8, hidden=(8,), rollout_steps=8)
     return "CartPole-v1" if name == "dqn" else "Pendulum-v1", algorithm

@@ -38,7 +38,7 @@ def connect(address: str | None) -> Any:
             else:
                 with _local_only():
                     ray.init("local", include_dashboard=False, logging_level=logging.WARNING)
-    except (OSError, ValueError, RuntimeError) as error:
+    except Exception as error:  # Ray raises a bare Exception when a node is slow to start.
         raise TrimtabError(f"Could not connect to {_describe(address)}: {error}") from error
     _ours[_connection(ray)] = address
     return ray

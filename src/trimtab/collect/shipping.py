@@ -34,7 +34,7 @@ def pack(parts: dict[str, Any]) -> bytes:
         ) from error
 
 
-class UserCode(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):
+class UserCode(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # type: ignore[misc]
     """The driver's modules that are not installed, and its Gymnasium ids, as they are now.
 
     A worker imports these sources even if it has the files, so a file that is edited during a run does
@@ -96,6 +96,6 @@ class UserCode(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):
 
 def _without_main(spec: gym.envs.registration.EnvSpec) -> Any:
     if str(spec.entry_point).startswith("__main__:"):
-        creator = gym.envs.registration.load_env_creator(str(spec.entry_point))
+        creator: Any = gym.envs.registration.load_env_creator(str(spec.entry_point))
         return dataclasses.replace(spec, entry_point=creator)
     return spec
