@@ -106,8 +106,8 @@ def test_every_update_matches_autograd(seed, monkeypatch):
     trainer.fit(iterations=1)
     assert trainer._compute.paths == FUSED
 
-    def epoch(inputs, minibatches):
-        for rows in minibatches:
+    def optimize(inputs, epochs):
+        for rows in torch.cat(epochs):
             batch, before = inputs | {"#rows": rows}, learner.adam.weights.clone()
             expected, state = learner.step.rehearse(batch)
             for name, value in learner.kernels.update(batch).items():
@@ -119,7 +119,7 @@ def test_every_update_matches_autograd(seed, monkeypatch):
             assert (learner.adam.weights - before - moved).norm() < 1e-3 * moved.norm()
             compared.append(rows)
 
-    monkeypatch.setattr(learner, "epoch", epoch)
+    monkeypatch.setattr(learner, "optimize", optimize)
     trainer.fit(iterations=3)
     assert len(compared) >= 6
 

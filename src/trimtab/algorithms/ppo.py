@@ -67,10 +67,8 @@ class PPOLearner(OnPolicyLearner):
         if settings.clip_range is not None:
             inputs |= self.scheduled("clip_range")
 
-        for _ in range(settings.epochs):
-            kl = self.epoch(inputs, self.minibatches(rollout, settings.minibatch_size))
-            if settings.target_kl is not None and kl > settings.target_kl:
-                break
+        epochs = [self.minibatches(rollout, settings.minibatch_size) for _ in range(settings.epochs)]
+        kl = self.optimize(inputs, epochs)
         if settings.adaptive_kl is not None:
             factor = (
                 2.0 if kl > settings.adaptive_kl * 1.5 else 0.5 if kl < settings.adaptive_kl / 1.5 else 1.0
@@ -78,14 +76,18 @@ class PPOLearner(OnPolicyLearner):
             self.kl_coef.mul_(factor).clamp_(1e-4, 1e4)
             self.metrics.log("train/kl_coef", self.kl_coef, "last")
 
-    def epoch(self, inputs: Tensors, minibatches: Tensor) -> Tensor | float:
-        """One pass over the rollout. Returns its mean KL."""
-        kls = []
-        for rows in minibatches:
-            results = self.step(inputs | {"#rows": rows})
-            self.record(results)
-            kls.append(results["train/kl"])
-        return torch.stack(kls).mean()
+    def optimize(self, inputs: Tensors, epochs: list[Tensor]) -> Tensor | float:
+        """Update on each epoch's minibatches, and return the mean KL of the last epoch that was run."""
+        for minibatches in epochs:
+            kls = []
+            for rows in minibatches:
+                results = self.step(inputs | {"#rows": rows})
+                self.record(results)
+                kls.append(results["train/kl"])
+            kl = torch.stack(kls).mean()
+            if self.settings.target_kl is not None and kl > self.settings.target_kl:
+                break
+        return kl
 
     def update(self, inputs: Tensors) -> Tensors:
         settings, distribution = self.settings, self.policy.distribution

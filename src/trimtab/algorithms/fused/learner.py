@@ -14,7 +14,6 @@ from trimtab.algorithms.ppo import PPO, PPOLearner
 from trimtab.compute.optimizer import BETA1, BETA2, Adam
 from trimtab.compute.step import Tensors
 from trimtab.envs.masks import MASK
-from trimtab.envs.rollout import Rollout
 from trimtab.policies.policy import Policy
 from trimtab.spaces.layout import Arrays
 
@@ -34,29 +33,24 @@ class FusedPPOLearner(PPOLearner):
             return self.kernels.values(inputs)
         return super().state_values(inputs)
 
-    def learn(self, rollout: Rollout, start: int, stop: int) -> None:
-        super().learn(rollout, start, stop)
-        if self.kernels and self.kernels.reports:
-            self.record(self.kernels.finish())
-
-    def epoch(self, inputs: Tensors, minibatches: Tensor) -> Tensor | float:
+    def optimize(self, inputs: Tensors, epochs: list[Tensor]) -> Tensor | float:
         if not self.chosen:
-            trial = inputs | {"#rows": minibatches[0]}
+            trial = inputs | {"#rows": epochs[0][0]}
             if not self.step.gives_way_to(self.kernels.update if self.kernels else None, trial):
                 self.kernels = None
             self.chosen = True
-        return self.kernels.epoch(inputs, minibatches) if self.kernels else super().epoch(inputs, minibatches)
+        if self.kernels is None:
+            return super().optimize(inputs, epochs)
+        results, kl = self.kernels.optimize(inputs, epochs)
+        self.record(results)
+        return kl
 
 
 class Kernels:
-    """Works on a padded copy of Adam's buffers, from a rollout's first epoch until `finish`.
-
-    At all other times the policy and `adam` hold the state, so checkpoints and callbacks see nothing new.
-    """
+    """The policy and `adam` hold the state between calls, so checkpoints and callbacks see nothing new."""
 
     def __init__(self, policy: Policy, adam: Adam, settings: PPO) -> None:
         self.policy, self.adam, self.settings = policy, adam, settings
-        self.reports: list[np.ndarray] = []
         packed = Packed(policy, with_critic=True)
         # One further block takes Adam's own padding, which is zero too.
         weights, transposed, gradient, self.first, self.second, self.trainable = aligned_zeros(
@@ -83,49 +77,58 @@ class Kernels:
 
     def update(self, inputs: Tensors) -> Tensors:
         """The same as `PPOLearner.update`."""
-        self.epoch(inputs, inputs["#rows"][None])
-        return {name: value[0] for name, value in self.finish().items()}
+        results, _ = self.optimize(inputs, [inputs["#rows"][None]])
+        return {name: value[0] for name, value in results.items()}
 
-    def epoch(self, inputs: Tensors, minibatches: Tensor) -> float:
-        """Take a step on each minibatch of row numbers, and return the mean KL."""
-        if not self.reports:
-            self._begin(inputs)
-        rows = minibatches.numpy()[:, 0]
-        counted = (rows >= 0) & self.valid[rows]
-        report = np.zeros((len(rows), len(REPORTED)))
-        run_epoch(self.model, self.optimizer, self.objective, rows[counted], counted.sum(1).cumsum(), report)
-        self.reports.append(report)
-        return sum(report[:, KL].tolist()) / len(report)
-
-    def finish(self) -> Tensors:
-        """Hand the state back to Adam, and return the results, each with an entry for every step."""
-        for own, tensor in self.copies:
-            own.take(self.positions, out=tensor.numpy(), mode="wrap")  # The default mode copies twice.
-        self.adam.count.numpy()[...], self.adam.faults.numpy()[...] = self.optimizer.counts
-        columns, self.reports = np.concatenate(self.reports).T, []
-        return dict(zip(REPORTED, torch.from_numpy(columns).float(), strict=True))
-
-    def _begin(self, inputs: Tensors) -> None:
-        adam, self.valid = self.adam, inputs["#valid"].numpy()
+    def optimize(self, inputs: Tensors, epochs: list[Tensor]) -> tuple[Tensors, float]:
+        """The results, each with an entry for every step, and the mean KL of the last epoch that was run."""
+        optimizer, objective = self._optimizer(inputs), self._objective(inputs)
+        rows = np.array([minibatches.numpy()[:, 0] for minibatches in epochs])
+        counted = (rows >= 0) & inputs["#valid"].numpy()[rows]
+        # Padding and reset steps have no weight, so they are left out.
+        kept = [(own[mask], mask.sum(1).cumsum()) for own, mask in zip(rows, counted, strict=True)]
+        reports = []
         for own, tensor in self.copies:
             own[self.positions] = tensor.numpy()
-        self.optimizer = Optimizer(
-            *(self.first, self.second, self.trainable, np.array([int(adam.count), int(adam.faults)])),
-            *(float(inputs["#learning_rate"]), BETA1, BETA2, float(adam.eps), float(adam.weight_decay)),
-            float(adam.max_grad_norm or math.inf),
+        for epoch_rows, ends in kept:
+            reports.append(np.zeros((len(ends), len(REPORTED))))
+            run_epoch(self.model, optimizer, objective, epoch_rows, ends, reports[-1])
+            kl = sum(reports[-1][:, KL].tolist()) / len(ends)
+            if self.settings.target_kl is not None and kl > self.settings.target_kl:
+                break
+        for own, tensor in self.copies:
+            own.take(self.positions, out=tensor.numpy(), mode="wrap")  # The default mode copies twice.
+        self.adam.count.numpy()[...], self.adam.faults.numpy()[...] = optimizer.counts
+        columns = np.concatenate(reports, dtype=np.float32).T
+        return dict(zip(REPORTED, map(torch.from_numpy, columns), strict=True)), kl
+
+    def _optimizer(self, inputs: Tensors) -> Optimizer:
+        adam = self.adam
+        return Optimizer(
+            self.first,
+            self.second,
+            self.trainable,
+            counts=np.array([int(adam.count), int(adam.faults)]),
+            learning_rate=float(inputs["#learning_rate"]),
+            beta1=BETA1,
+            beta2=BETA2,
+            eps=float(adam.eps),
+            weight_decay=float(adam.weight_decay),
+            max_grad_norm=float(adam.max_grad_norm or math.inf),
         )
-        legal = inputs[MASK].numpy() if MASK in inputs else np.ones(inputs["#outputs"].shape, np.bool_)
-        self.objective = Objective(
-            self._encoded(inputs),
-            legal,
-            inputs["#sample"].numpy(),
-            inputs["#log_prob"].numpy(),
-            inputs["#advantage"].numpy(),
-            inputs["#target"].numpy(),
-            self.settings.normalize_advantages,
-            float(inputs.get("#clip_range", math.inf)),
-            float(self.settings.value_coef),
-            float(inputs["#entropy_coef"]),
+
+    def _objective(self, inputs: Tensors) -> Objective:
+        return Objective(
+            observations=self._encoded(inputs),
+            masks=inputs[MASK].numpy() if MASK in inputs else np.ones(inputs["#outputs"].shape, np.bool_),
+            samples=inputs["#sample"].numpy(),
+            log_probs=inputs["#log_prob"].numpy(),
+            advantages=inputs["#advantage"].numpy(),
+            targets=inputs["#target"].numpy(),
+            normalize_advantages=self.settings.normalize_advantages,
+            clip_range=float(inputs.get("#clip_range", math.inf)),
+            value_coef=float(self.settings.value_coef),
+            entropy_coef=float(inputs["#entropy_coef"]),
         )
 
     def _encoded(self, inputs: Tensors) -> np.ndarray:
