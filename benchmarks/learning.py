@@ -179,9 +179,9 @@ def main() -> int:
         for future in as_completed(runs):
             try:
                 result = future.result()
-            except TrimtabError as error:
+            except Exception as error:  # One failure must not lose the other runs.
                 failures += 1
-                print(f"{runs[future]} failed: {error}", file=sys.stderr)
+                print(f"{runs[future]} failed: {error!r}", file=sys.stderr)
                 continue
             print(
                 f"{runs[future]}: {', '.join(f'{value:.1f}' for value in result['curve'])} after "
