@@ -15,7 +15,6 @@ import torch
 from trimtab.collect.episodes import Plan, Playing, play_by_step
 from trimtab.collect.worker import Harvest, Request, Worker, rehearse
 from trimtab.compute.scope import torch_scope
-from trimtab.compute.state import plain_settings
 from trimtab.compute.step import Compute, Mode
 from trimtab.envs.rollout import Rollout
 from trimtab.errors import TrimtabError
@@ -45,14 +44,19 @@ class Weights:
             name: value.cpu().numpy() if isinstance(value, torch.Tensor) else value
             for name, value in policy.state_dict().items()
         }
-        settings = {name: owner[key] for name, (owner, key) in plain_settings(policy).items()}
+        # A callback may set these, such as the scale of a layer's noise.
+        settings = {
+            name: {key: value for key, value in vars(layer).items() if isinstance(value, int | float | str)}
+            for name, layer in policy.named_modules()
+            if not type(layer).__module__.startswith("trimtab.")
+        }
         return cls(arrays, settings, policy.exploration)
 
     def load_into(self, policy: Policy) -> None:
         load_weights(policy, self.arrays)
-        for name, (owner, key) in plain_settings(policy).items():
-            owner[key] = self.settings.get(name, owner[key])
-        policy.exploration = self.exploration
+        for name, layer in policy.named_modules():
+            vars(layer).update(self.settings.get(name, {}))
+        policy.eval().exploration = self.exploration
 
 
 class Host:
