@@ -331,6 +331,17 @@ def test_a_bad_plan_is_refused_before_anything_is_written(tmp_path, plan, messag
     assert not (tmp_path / "out").exists()
 
 
+def test_numbers_typed_as_text_read_like_numbers(tmp_path, scripted):
+    for folder, kind in (("numbers", lambda number: number), ("text", str)):
+        space = {
+            "learning_rate": {"low": kind(1e-5), "high": kind(1)},
+            "epochs": {"low": kind(1), "high": kind(9)},
+        }
+        plan = with_sweep(seeds=kind(2), search={"trials": kind(2), "space": space})
+        sweep(plan, tmp_path / folder, quiet=True)
+    assert trials(tmp_path / "text") == trials(tmp_path / "numbers")
+
+
 def test_a_folder_with_other_files_is_left_alone(tmp_path):
     (tmp_path / "best.toml").write_text("mine")
     with pytest.raises(TrimtabError, match="not a sweep's folder"):

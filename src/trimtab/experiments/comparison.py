@@ -130,7 +130,7 @@ def compare(runs: Sequence[Run]) -> list[Comparison]:
 
 def flatten(config: Mapping[str, Any]) -> dict[str, Any]:
     """Keys as `--set` takes them. A schedule is a table too, but it is one value."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in config.items():
         if key in ("algorithm", "env_args") and isinstance(value, Mapping):
             flat |= {f"{key}.{name}": inner for name, inner in value.items()}

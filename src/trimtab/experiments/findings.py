@@ -8,7 +8,7 @@ import numpy as np
 from trimtab.experiments import statistics
 from trimtab.experiments.comparison import Comparison, Setting
 from trimtab.experiments.runs import Run
-from trimtab.experiments.tables import number
+from trimtab.experiments.tables import number, setting_text
 
 SEEDS_FOR_VERDICT = 5
 SIGNIFICANCE = 0.05
@@ -41,7 +41,8 @@ def _lead(first: Setting, second: Setting | None, searched: bool) -> str:
     a = list(first.scores.values())
     score = number(float(np.mean(a)))
     if searched:
-        return f"The best trial is {first.name}, at {score}. Being picked flatters it: trust fresh seeds."
+        tried = setting_text(first.trial.parameters if first.trial else {})
+        return f"{first.name} leads with {score}, at {tried}. Being picked flatters it: trust fresh seeds."
     if second is None:
         enough = len(a) >= SEEDS_FOR_VERDICT
         caution = "" if enough else f" That is too few to rely on: use at least {SEEDS_FOR_VERDICT}."
@@ -65,7 +66,7 @@ def _lead(first: Setting, second: Setting | None, searched: bool) -> str:
 
 
 def findings(comparison: Comparison) -> Iterator[Finding]:
-    """Failures and stalls, then each rule that holds for at least half the runs of some setting."""
+    """Failures and stalls, then each rule that holds for most runs of some setting."""
     failures: dict[str, list[str]] = {}
     for setting in comparison.settings:
         for seed, error in setting.errors.items():
@@ -83,7 +84,7 @@ def findings(comparison: Comparison) -> Iterator[Finding]:
         for setting in comparison.settings:
             started = [run for run in setting.runs if run.last("steps")]
             evidence = [(run.seed, text) for run in started if (text := rule(run, setting))]
-            if evidence and 2 * len(evidence) >= len(started):
+            if 2 * len(evidence) > len(started):
                 seed, text = evidence[0]
                 share = f"{len(evidence)} of {len(started)} seeds; seed {seed}: " if started[1:] else ""
                 affected.append(f"{setting.name} ({share}{text})")

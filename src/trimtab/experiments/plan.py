@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import ConfigDict, Field, StrictInt, field_validator, model_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from trimtab.algorithms import registry
 from trimtab.algorithms.base import Algorithm
@@ -18,15 +18,15 @@ from trimtab.settings import Settings
 from trimtab.training.config import RunConfig, marker, override
 
 MOST_RUNS = 10_000
-Count = Annotated[StrictInt, Field(ge=1, le=MOST_RUNS)]
+Count = Annotated[int, Field(ge=1, le=MOST_RUNS)]
 
 
 class Range(Settings):
     model_config = ConfigDict(title="A search range")
     synonyms: ClassVar[dict[str, str]] = {"min": "low", "max": "high"}
 
-    low: StrictInt | float
-    high: StrictInt | float
+    low: int | float
+    high: int | float
     log: bool = False
     """Give each order of magnitude the same chance."""
 
@@ -53,7 +53,7 @@ class Search(Settings):
     """How many settings to try."""
     stages: Count = 4
     """A trial is scored so many times, and may be pruned at each but the last. 1 turns pruning off."""
-    confirm: Annotated[StrictInt, Field(ge=0, le=MOST_RUNS)] = 0
+    confirm: Annotated[int, Field(ge=0, le=MOST_RUNS)] = 0
     """Afterwards, run the best trial and the starting settings on so many fresh seeds."""
 
     @field_validator("space", mode="before")
@@ -72,7 +72,7 @@ class Sweep(Settings):
     model_config = ConfigDict(title="[sweep]")
     synonyms: ClassVar[dict[str, str]] = {"n_jobs": "parallel", "jobs": "parallel", "workers": "parallel"}
 
-    seeds: Count | Annotated[list[StrictInt], Field(min_length=1)] = 5
+    seeds: Count | Annotated[list[int], Field(min_length=1)] = 5
     """How many seeds, counted up from the run's `seed`; or a list of them."""
     variants: dict[str, dict[str, Any]] = Field(default_factory=dict)
     """Named sets of changes to compare."""
@@ -168,7 +168,7 @@ class Plan:
             raise TrimtabError("'seed' is not a setting to vary. Use seeds = [...] under [sweep].")
         table, changes = dict(self.base), dict(changes)
         # From Python come objects that a TOML table cannot hold. They go around the table's parser.
-        objects = {}
+        objects: dict[str, Any] = {}
         for source in (table, changes):
             objects |= {key: source.pop(key) for key in list(source) if _is_object(key, source[key])}
         if algorithm := objects.get("algorithm"):
