@@ -26,6 +26,7 @@ class Gate(nn.Module):
     def __init__(self):
         super().__init__()
         self.sharpness = 2.0
+        self.unread = 0
         self.shift = torch.linspace(0, 1, 16)  # Not a buffer.
 
     def forward(self, x):
@@ -128,6 +129,7 @@ def test_changes_between_calls_are_not_frozen(cache, caplog):
     train(compiled, [0]), train(eager, [0])
     for step in (compiled, eager):
         step.module.net[2].shift.add_(3)
+        step.module.net[2].unread += 1
     torch.testing.assert_close(train(compiled, [1]), train(eager, [1]))
     assert compiled.compute.paths == {"update": "compiled"}
     for step in (compiled, eager):

@@ -1,7 +1,7 @@
 """A step is a function of tensors with static shapes, stated once and run eagerly or compiled."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from trimtab.compute.cache import load_or_build
 from trimtab.compute.checks import check_update, first_difference
 from trimtab.compute.graph import Flat, Graph, Uncompilable
 from trimtab.compute.optimizer import Adam
-from trimtab.compute.state import plain_settings, tensors_of, undone
+from trimtab.compute.state import tensors_of, undone, values_read
 from trimtab.errors import TrimtabError, notify
 
 Mode = Literal["auto", "on", "off"]
@@ -158,7 +158,8 @@ class Step:
             raise Uncompilable(
                 f"steps are compiled for the CPU only, and the device is {self.compute.device}"
             )
-        with undone(self.module) as changed:  # A fault in the function itself is raised here, as it is.
+        # A fault in the function itself is raised here, as it is.
+        with undone(self.module) as changed, values_read(self.module) as read:
             output_keys = list(self._eager(_cloned(inputs)))
         if changed:
             raise Uncompilable(f"it changes {', '.join(changed)} in Python (keep such state in a buffer)")
@@ -174,20 +175,12 @@ class Step:
             raise
         except Exception as error:
             raise Uncompilable(f"PyTorch could not compile it ({_summary(error)})") from error
-        return self._bind(library, graph.state, inputs, output_keys)
+        return self._watching(read, self._bind(library, graph.state, inputs, output_keys))
 
     def _bind(self, library: Flat, state: list[Tensor], example: Tensors, output_keys: list[str]) -> Function:
         layout = [(key, tensor.shape, tensor.dtype) for key, tensor in example.items()]
-        frozen = [
-            (name, owner, key, owner[key]) for name, (owner, key) in plain_settings(self.module).items()
-        ]
 
         def run(inputs: Tensors) -> Tensors:
-            for name, owner, key, value in frozen:
-                if owner[key] != value:
-                    self.compute.fall_back(self.name, f"{name} has changed (keep such state in a buffer)")
-                    self._run = self._eager
-                    return self._eager(inputs)
             # The library trusts its arguments, and would read past the end of a smaller one.
             arguments = []
             for key, shape, dtype in layout:
@@ -201,6 +194,20 @@ class Step:
             return dict(zip(output_keys, library(arguments + state)))  # noqa: B905 (strict is slower)
 
         return run
+
+    def _watching(self, read: dict[str, tuple[dict[str, Any], str]], compiled: Function) -> Function:
+        """`compiled`, for as long as the Python values that it froze stay as they are."""
+        frozen = [(name, owner, key, owner[key]) for name, (owner, key) in read.items()]
+
+        def run(inputs: Tensors) -> Tensors:
+            for name, owner, key, value in frozen:
+                if owner[key] is not value and owner[key] != value:
+                    self.compute.fall_back(self.name, f"{name} has changed (keep such state in a buffer)")
+                    self._run = self._eager
+                    return self._eager(inputs)
+            return compiled(inputs)
+
+        return run if frozen else compiled
 
     def _compare(self, compiled: Function, inputs: Tensors) -> None:
         with undone(self.module):
