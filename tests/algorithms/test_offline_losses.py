@@ -42,7 +42,7 @@ class Update:
                 learner.policy.network.value.bias += value_shift
         self.before = {name: copy.deepcopy(part) for name, part in learner.named_children()}
         self.network = self.before["policy"].network
-        self.batch = learner.batch(torch.arange(STEPS)) | learner.scheduled("learning_rate")
+        self.batch = learner.batch(torch.arange(STEPS)) | learner.scheduled(*learner.schedules)
         self.results = learner.step(self.batch)
 
         self.now, self.next = (

@@ -14,6 +14,7 @@ from trimtab.algorithms.critics import Critics
 from trimtab.algorithms.offline import OfflineValues, OfflineValuesLearner
 from trimtab.algorithms.temperature import MaximumEntropy, Temperature
 from trimtab.compute.optimizer import Target
+from trimtab.compute.schedules import Scheduled
 from trimtab.compute.step import Tensors
 from trimtab.errors import TrimtabError
 from trimtab.policies.distributions import finite_range
@@ -23,7 +24,7 @@ from trimtab.spaces.layout import Layout
 class CQL(OfflineValues):
     """Lowers the values of actions that the data lacks. It takes bounded Boxes, or one Discrete action."""
 
-    conservative_coef: float = Field(1.0, ge=0)
+    conservative_coef: Scheduled = 0.1
     """The weight of the gap between the values of all actions (their log-sum-exp) and of the data's."""
     action_samples: PositiveInt = Field(10, le=1000)
     """For Boxes: how many actions each of three proposals draws to estimate that log-sum-exp."""
@@ -44,6 +45,7 @@ class CQL(OfflineValues):
 
 class CQLLearner(OfflineValuesLearner):
     settings: CQL
+    schedules = ("learning_rate", "conservative_coef")
 
     def __init__(self, settings: CQL, context: Context) -> None:
         policy = settings.make_policy(context, continuous="tanh_normal", log_std=None, orthogonal=False)
@@ -85,7 +87,7 @@ class CQLLearner(OfflineValuesLearner):
         values, proposed = every[:, 0], every[:, 1:]
         gap = ((proposed - log_density).logsumexp(1) - math.log(len(log_density)) - values).mean()
         value_loss = (values - targets).square().mean()
-        norm = self.critic_adam.step(value_loss / 2 + self.settings.conservative_coef * gap, rate)
+        norm = self.critic_adam.step(value_loss / 2 + batch["#conservative_coef"] * gap, rate)
 
         action, density = self.propose(outputs, batch["#noise"][0])
         entropy = -density.mean()
@@ -112,6 +114,7 @@ class DiscreteCQLLearner(OfflineValuesLearner):
     """Double DQN, with the log-sum-exp taken exactly over the legal choices."""
 
     settings: CQL
+    schedules = ("learning_rate", "conservative_coef")
 
     def __init__(self, settings: CQL, context: Context) -> None:
         super().__init__(
@@ -132,7 +135,7 @@ class DiscreteCQLLearner(OfflineValuesLearner):
         values = every.gather(-1, batch["#sample"].long()).squeeze(-1)
         gap = (every.logsumexp(-1) - values).mean()
         value_loss = (values - targets).square().mean()
-        norm = self.adam.step(value_loss / 2 + self.settings.conservative_coef * gap, batch["#learning_rate"])
+        norm = self.adam.step(value_loss / 2 + batch["#conservative_coef"] * gap, batch["#learning_rate"])
         self.target.follow(policy.network, self.settings.tau)
         return {
             "loss/value": value_loss,

@@ -33,10 +33,11 @@ class Offline(Algorithm):
 
 
 class OfflineLearner(Learner):
-    """Calls `step` on batches of the policy's inputs, with "#sample" and "#learning_rate"."""
+    """Calls `step` on batches of the policy's inputs, with "#sample" and each of the `schedules`."""
 
     settings: Offline
     step: Step
+    schedules: tuple[str, ...] = ("learning_rate",)
 
     def use(self, data: Recorded) -> None:
         """Called once, before any update."""
@@ -48,7 +49,7 @@ class OfflineLearner(Learner):
         for _ in range(self.settings.updates_per_iteration):
             steps = self.usable[self.rng.integers(len(self.usable), size=self.settings.batch_size)]
             batch = {name: value.to(self.device) for name, value in self.batch(torch.tensor(steps)).items()}
-            self.record(self.step(batch | self.scheduled("learning_rate")))
+            self.record(self.step(batch | self.scheduled(*self.schedules)))
             self.steps += 1
 
     def batch(self, steps: Tensor) -> Tensors:
