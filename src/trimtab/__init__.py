@@ -52,8 +52,48 @@ _HOMES = {
 }
 __all__ = sorted(_HOMES)
 
-if TYPE_CHECKING:
-    pass
+if TYPE_CHECKING:  # For type checkers and editors, which do not run this file.
+    from trimtab.algorithms.a2c import A2C as A2C
+    from trimtab.algorithms.base import Algorithm as Algorithm
+    from trimtab.algorithms.base import Learner as Learner
+    from trimtab.algorithms.bc import BC as BC
+    from trimtab.algorithms.cql import CQL as CQL
+    from trimtab.algorithms.ddpg import DDPG as DDPG
+    from trimtab.algorithms.dqn import DQN as DQN
+    from trimtab.algorithms.impala import IMPALA as IMPALA
+    from trimtab.algorithms.iql import IQL as IQL
+    from trimtab.algorithms.ppo import PPO as PPO
+    from trimtab.algorithms.redq import REDQ as REDQ
+    from trimtab.algorithms.reinforce import Reinforce as Reinforce
+    from trimtab.algorithms.sac import SAC as SAC
+    from trimtab.algorithms.sarsa import SARSA as SARSA
+    from trimtab.algorithms.td3 import TD3 as TD3
+    from trimtab.compute.schedules import Constant as Constant
+    from trimtab.compute.schedules import Geometric as Geometric
+    from trimtab.compute.schedules import Linear as Linear
+    from trimtab.envs.making import make_env as make_env
+    from trimtab.envs.task import Task as Task
+    from trimtab.errors import TrimtabError as TrimtabError
+    from trimtab.metrics.metrics import Metrics as Metrics
+    from trimtab.metrics.writers import Writer as Writer
+    from trimtab.policies.history import FrameStack as FrameStack
+    from trimtab.policies.history import PreviousAction as PreviousAction
+    from trimtab.policies.history import PreviousReward as PreviousReward
+    from trimtab.policies.policy import Policy as Policy
+    from trimtab.policies.transforms import Clip as Clip
+    from trimtab.policies.transforms import Flatten as Flatten
+    from trimtab.policies.transforms import Normalize as Normalize
+    from trimtab.policies.transforms import RescaleActions as RescaleActions
+    from trimtab.policies.transforms import ScaleImages as ScaleImages
+    from trimtab.policies.transforms import Transform as Transform
+    from trimtab.spaces.layout import NonTensor as NonTensor
+    from trimtab.training.callbacks import Callback as Callback
+    from trimtab.training.callbacks import EarlyStopping as EarlyStopping
+    from trimtab.training.evaluation import Report as Report
+    from trimtab.training.evaluation import evaluate as evaluate
+    from trimtab.training.recording import record_dataset as record_dataset
+    from trimtab.training.run_folder import load_policy as load_policy
+    from trimtab.training.trainer import Trainer as Trainer
 
 
 def __getattr__(name: str) -> Any:

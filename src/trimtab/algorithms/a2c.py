@@ -18,7 +18,7 @@ class A2C(PolicyGradient):
     """Adam's step size: a number or a schedule."""
     rollout_steps: PositiveInt = 16
     """Steps in each environment for each iteration, and so for each update."""
-    gae_lambda: float = Field(1.0, ge=0, le=1)
+    gae_lambda: float = Field(default=1.0, ge=0, le=1)
     """0 trusts the critic's next value; 1 uses the rewards up to the rollout's end."""
     normalize_advantages: bool = False
     """Standardise the advantages in each rollout."""

@@ -60,11 +60,11 @@ class Algorithm(Settings):
 
     learning_rate: Scheduled = 3e-4
     """Adam's step size: a number or a schedule."""
-    weight_decay: float = Field(0.0, ge=0)
+    weight_decay: float = Field(default=0.0, ge=0)
     """Decoupled weight decay, as in AdamW."""
-    max_grad_norm: float | None = Field(None, gt=0)
+    max_grad_norm: float | None = Field(default=None, gt=0)
     """Gradients with a larger norm are scaled down to this one."""
-    gamma: float = Field(0.99, ge=0, le=1)
+    gamma: float = Field(default=0.99, ge=0, le=1)
     """The discount for each step."""
     hidden: tuple[PositiveInt, ...] = (64, 64)
     """The widths of the default network's layers."""
@@ -80,7 +80,7 @@ class Algorithm(Settings):
 
     def make_policy(self, context: Context, **architecture: Any) -> Policy:
         """A policy from these settings, and further fields of `Architecture`."""
-        own = {"hidden": self.hidden, "activation": self.activation, "network": self.network}
+        own: dict[str, Any] = {"hidden": self.hidden, "activation": self.activation, "network": self.network}
         interface = context.interface
         return Policy(
             interface.observation_space,
@@ -176,6 +176,8 @@ class Learner(nn.Module):
                     "and rewards (`trimtab check`), or lower learning_rate."
                 )
         self.metrics.log("train/learning_rate", value_at(self.settings.learning_rate, self.steps), "last")
+        for adam in self._optimizers:
+            adam.require_attached()
         if any(adam.faults.item() for adam in self._optimizers):
             raise TrimtabError(
                 f"A loss or its gradient was NaN or infinite after step {self.steps}. It never reached the "

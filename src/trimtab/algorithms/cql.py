@@ -26,7 +26,7 @@ class CQL(OfflineValues):
 
     conservative_coef: Scheduled = 0.1
     """The weight of the gap between the values of all actions (their log-sum-exp) and of the data's."""
-    action_samples: PositiveInt = Field(10, le=1000)
+    action_samples: PositiveInt = Field(default=10, le=1000)
     """For Boxes: how many actions each of three proposals draws to estimate that log-sum-exp."""
     entropy_coef: NonNegativeFloat | Literal["auto"] = "auto"
     """For Boxes: the weight of entropy in the actor's loss. "auto" tunes it as SAC does."""

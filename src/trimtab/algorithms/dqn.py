@@ -18,19 +18,19 @@ class DQN(OffPolicy):
 
     learning_rate: Scheduled = 1e-3
     """Adam's step size: a number or a schedule."""
-    max_grad_norm: float | None = Field(10.0, gt=0)
+    max_grad_norm: float | None = Field(default=10.0, gt=0)
     """Gradients with a larger norm are scaled down to this one."""
     rollout_steps: PositiveInt = 500
     """Steps in each environment for each iteration. Several workers act with one policy for that long."""
-    batch_size: PositiveInt = Field(64, le=1 << 20)
+    batch_size: PositiveInt = Field(default=64, le=1 << 20)
     """Transitions in each gradient update."""
     buffer_size: PositiveInt = 100_000
     """How many of the latest steps replay keeps, over all environments."""
-    updates_per_step: float = Field(0.25, gt=0)
+    updates_per_step: float = Field(default=0.25, gt=0)
     """Gradient updates for each step, counting the steps of all environments."""
     target_update_every: PositiveInt = 100
     """Gradient updates between two updates of the target network."""
-    tau: float = Field(1.0, gt=0, le=1)
+    tau: float = Field(default=1.0, gt=0, le=1)
     """How far the target network then moves towards the trained one; 1 copies it."""
     double: bool = True
     """Let the trained network choose the next action and the target network value it."""

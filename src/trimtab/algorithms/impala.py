@@ -22,13 +22,13 @@ class IMPALA(PolicyGradient):
     """Steps in each environment for each iteration, and so for each update."""
     entropy_coef: Scheduled = 0.01
     """The weight of the entropy bonus."""
-    max_lag: int = Field(2, ge=0, le=100)
+    max_lag: int = Field(default=2, ge=0, le=100)
     """How many updates the acting policy may be behind. With 0, workers wait for each update."""
-    rho_max: float = Field(1.0, gt=0)
+    rho_max: float = Field(default=1.0, gt=0)
     """The cap on the probability ratio that weighs each step's error."""
-    c_max: float = Field(1.0, ge=0)
+    c_max: float = Field(default=1.0, ge=0)
     """The cap on the probability ratios that carry errors back in time."""
-    vtrace_lambda: float = Field(1.0, ge=0, le=1)
+    vtrace_lambda: float = Field(default=1.0, ge=0, le=1)
     """0 trusts the critic's next value; 1 uses the rewards up to the rollout's end."""
 
     def build(self, context: Context) -> "IMPALALearner":

@@ -15,9 +15,9 @@ MAX_WEIGHT = 100.0
 class IQL(OfflineValues):
     """Imitates the data's better actions, and values no others. It takes any action, with masks."""
 
-    expectile: float = Field(0.7, gt=0, lt=1)
+    expectile: float = Field(default=0.7, gt=0, lt=1)
     """0.5 learns the value of the data's own policy; nearer 1, that of its best actions."""
-    inverse_temperature: float = Field(3.0, ge=0)
+    inverse_temperature: float = Field(default=3.0, ge=0)
     """An action is imitated with weight exp(this × its advantage). 0 is behaviour cloning."""
 
     def build(self, context: Context) -> "IQLLearner":

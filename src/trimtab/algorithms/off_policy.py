@@ -44,7 +44,7 @@ class OffPolicy(Algorithm):
     """The default network's non-linearity."""
     rollout_steps: PositiveInt = 200
     """Steps in each environment for each iteration. Several workers act with one policy for that long."""
-    batch_size: PositiveInt = Field(256, le=1 << 20)
+    batch_size: PositiveInt = Field(default=256, le=1 << 20)
     """Transitions in each gradient update."""
     buffer_size: PositiveInt = 1_000_000
     """How many of the latest steps replay keeps, over all environments."""
@@ -52,7 +52,7 @@ class OffPolicy(Algorithm):
     """Keep replay memory-mapped on this folder's disk, not in memory."""
     learning_starts: NonNegativeInt = 1000
     """Steps of uniformly random legal actions before the first update."""
-    updates_per_step: float = Field(1.0, gt=0)
+    updates_per_step: float = Field(default=1.0, gt=0)
     """Gradient updates for each step, counting the steps of all environments."""
     update_every: PositiveInt | None = None
     """Save updates up, and make them in a burst after so many steps. By default each is made when due."""
@@ -60,7 +60,7 @@ class OffPolicy(Algorithm):
     """How many rewards a target sums before it trusts a value."""
     prioritized: bool = False
     """Replay transitions with large errors more often (Schaul et al., 2016)."""
-    priority_alpha: float = Field(0.6, ge=0, le=1)
+    priority_alpha: float = Field(default=0.6, ge=0, le=1)
     """With `prioritized`, the power of the error that a transition's chance is proportional to."""
     priority_beta: Scheduled = 0.4
     """With `prioritized`, how much of the resulting bias is corrected, from 0 to 1."""
@@ -218,7 +218,7 @@ class OffPolicyLearner(Learner):
 class ActorCritic(OffPolicy):
     hidden: tuple[PositiveInt, ...] = (256, 256)
     """The layer widths of the actor and of each critic. With `network`, of the critics' layers after it."""
-    tau: float = Field(0.005, gt=0, le=1)
+    tau: float = Field(default=0.005, gt=0, le=1)
     """How far target networks move towards the trained ones at each of their updates."""
 
 

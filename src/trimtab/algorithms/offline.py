@@ -23,7 +23,7 @@ class Offline(Algorithm):
     """The default network's non-linearity."""
     normalize_observations: bool = True
     """Standardise Box observations by their mean and standard deviation in the data set."""
-    batch_size: PositiveInt = Field(256, le=1 << 20)
+    batch_size: PositiveInt = Field(default=256, le=1 << 20)
     """Steps of the data set in each gradient update."""
     updates_per_iteration: PositiveInt = 100
     """Gradient updates between two rows of metrics."""
@@ -61,7 +61,7 @@ class OfflineLearner(Learner):
 class OfflineValues(Offline):
     """The settings of offline algorithms that learn values from rewards."""
 
-    tau: float = Field(0.005, gt=0, le=1)
+    tau: float = Field(default=0.005, gt=0, le=1)
     """How far target networks move towards the trained ones at each update."""
     scale_rewards: bool = True
     """Divide rewards by their root mean square in the data set, so that other settings fit any unit."""

@@ -25,7 +25,7 @@ class OnPolicy(Algorithm):
 
     rollout_steps: PositiveInt = 128
     """Steps in each environment for each iteration."""
-    max_grad_norm: float | None = Field(0.5, gt=0)
+    max_grad_norm: float | None = Field(default=0.5, gt=0)
     """Gradients with a larger norm are scaled down to this one."""
     normalize_observations: bool = True
     """Standardise Box observations by their running mean and standard deviation."""
@@ -44,7 +44,7 @@ class PolicyGradient(OnPolicy):
 
     entropy_coef: Scheduled = 0.0
     """The weight of the entropy bonus."""
-    value_coef: float = Field(0.5, ge=0)
+    value_coef: float = Field(default=0.5, ge=0)
     """The weight of the critic's squared error."""
     shared_network: bool | None = None
     """Whether actor and critic share their features. By default they do for images only."""

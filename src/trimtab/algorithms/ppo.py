@@ -21,13 +21,13 @@ class PPO(PolicyGradient):
     """Steps in each gradient update."""
     epochs: PositiveInt = 10
     """Passes over each rollout."""
-    gae_lambda: float = Field(0.95, ge=0, le=1)
+    gae_lambda: float = Field(default=0.95, ge=0, le=1)
     """0 trusts the critic's next value; 1 uses whole returns."""
     clip_range: Scheduled | None = 0.2
     """How far the probability ratio may move from 1 and still be rewarded."""
-    target_kl: float | None = Field(None, gt=0)
+    target_kl: float | None = Field(default=None, gt=0)
     """Skip the remaining epochs once an epoch's mean KL from the acting policy passes this."""
-    adaptive_kl: float | None = Field(None, gt=0)
+    adaptive_kl: float | None = Field(default=None, gt=0)
     """Penalise KL from the acting policy, with a weight that adapts to hold it near this value."""
     normalize_advantages: bool = True
     """Standardise the advantages in each minibatch."""

@@ -13,9 +13,9 @@ from trimtab.compute.step import Tensors
 class REDQ(MaximumEntropy):
     """For Box actions when steps are very dear: an ensemble of critics bears many updates for each."""
 
-    updates_per_step: float = Field(20.0, gt=0)
+    updates_per_step: float = Field(default=20.0, gt=0)
     """Updates of the critics for each step, counting the steps of all environments."""
-    critics: PositiveInt = Field(10, le=1000)
+    critics: PositiveInt = Field(default=10, le=1000)
     """The size of the ensemble."""
     subset: PositiveInt = 2
     """Each target is the least value among so many critics, drawn afresh for each update."""

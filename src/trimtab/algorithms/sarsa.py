@@ -27,7 +27,7 @@ class SARSA(OnPolicy):
     """Adam's step size: a number or a schedule."""
     rollout_steps: PositiveInt = 16
     """Steps in each environment for each iteration, and so for each update."""
-    td_lambda: float = Field(0.8, ge=0, le=1)
+    td_lambda: float = Field(default=0.8, ge=0, le=1)
     """0 is one-step SARSA; 1 uses the rewards up to the rollout's end."""
     exploration: Literal["epsilon_greedy", "boltzmann"] = "epsilon_greedy"
     """Explore with a random action now and then, or by a softmax over the values."""

@@ -155,6 +155,11 @@ def stored_settings(run_dir: Path, env: str | None) -> dict[str, Any]:
 
     if not (run_dir / CONFIG).is_file():
         raise TrimtabError(f"{run_dir} is not a run folder: it has no {CONFIG}.")
+    if env is None and (run_dir / "execution.safetensors").exists():
+        raise TrimtabError(
+            f"{run_dir} is an order-execution run. Use `trimtab execution backtest {run_dir}`, or go on by "
+            "adding --resume to the `trimtab execution train` command that began it."
+        )
     settings = read_toml(run_dir / CONFIG)
     stored = str(settings.get("env"))
     if env is not None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Box
 from gymnasium.vector import VectorEnv
 
 from trimtab.envs.interface import Interface, Reader, episode_seed, reset, unpack_step
@@ -209,10 +210,8 @@ def _check_fit(trained: Layout, given: Layout) -> None:
     for name in trained.leaves | given.leaves:
         a, b = (layout.leaves[name].space if name in layout.leaves else None for layout in (trained, given))
         # Observations may have other bounds, as nothing but image scaling reads them.
-        alike = (
-            trained.root == "observation" and type(a) is type(b) and hasattr(a, "low") and a.shape == b.shape
-        )  # type: ignore[union-attr]
-        if a != b and not alike:
+        alike = isinstance(a, Box) and isinstance(b, Box) and a.shape == b.shape
+        if a != b and not (alike and trained.root == "observation"):
             raise TrimtabError(
                 f"The policy was trained with {trained.describe(name)} {a}, but this environment has {b}."
             )

@@ -52,7 +52,7 @@ def _is_container(value: Any) -> bool:
 def stuck(masks: np.ndarray, choice_sizes: list[int]) -> np.ndarray:
     """The rows in which some choice has no legal option."""
     starts = np.cumsum([0, *choice_sizes[:-1]])
-    return ~np.logical_or.reduceat(masks, starts, axis=-1).all(-1)
+    return np.logical_not(np.logical_or.reduceat(masks, starts, axis=-1).all(-1))
 
 
 def check_masks(masks: np.ndarray, choice_sizes: list[int]) -> None:

@@ -68,7 +68,7 @@ class PlainEnvs(EnvBatch):
 
     def _reset(self, i: int) -> tuple[Any, dict[str, Any]]:
         index, episode = self.indices[i], self.episodes[i]
-        options = self.scenarios and {"scenario": self.scenarios[episode * self.total + index]}
+        options = {"scenario": self.scenarios[episode * self.total + index]} if self.scenarios else None
         return reset(self.envs[i], episode_seed(self.seed, "env", index, episode), options)
 
     def _next_episode(self, i: int, arrays: Arrays, index: Any) -> None:

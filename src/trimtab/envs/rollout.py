@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -46,11 +47,11 @@ class Rollout:
         """Several workers' rollouts as one."""
         if len(parts) == 1:
             return parts[0]
-        joined = {}
+        joined: dict[str, Any] = {}
         for field in dataclasses.fields(Rollout):
             values = [getattr(part, field.name) for part in parts]
             if isinstance(values[0], dict):
                 joined[field.name] = {k: np.concatenate([value[k] for value in values], 1) for k in values[0]}
             else:
                 joined[field.name] = np.concatenate(values, 1)
-        return Rollout(**joined)  # type: ignore[arg-type]
+        return Rollout(**joined)

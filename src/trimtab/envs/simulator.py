@@ -244,7 +244,7 @@ def _weighted_terms(reward: Rewards) -> list[tuple[str, float, Reward]]:
         return [("", 1.0, reward)]
     if not isinstance(reward, Mapping) or not reward:
         raise TrimtabError("The reward must be a function of the state, or a dict of them by name.")
-    terms = []
+    terms: list[Any] = []
     for name, term in reward.items():
         weight, function = term if isinstance(term, tuple | list) and len(term) == 2 else (1.0, term)
         if not (isinstance(weight, numbers.Real) and math.isfinite(weight) and callable(function)):

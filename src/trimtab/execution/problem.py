@@ -67,7 +67,7 @@ class ExecutionProblem:
             OrderObservation(len(self.rules.step_starts)),
             Pace(),
             rewards,
-            **self.splits,
+            **self.splits,  # type: ignore[arg-type]
         )
 
     def volume_profile(self) -> np.ndarray:

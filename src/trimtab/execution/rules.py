@@ -20,21 +20,21 @@ class Rules(Settings):
     """Trading hours: 09:30-16:00, 09:00-11:30,12:30-15:30 with a break, 18:00-17:00 overnight, or 24h."""
     market_timezone: str | None = None
     """The zone of the trading hours. America/New_York, or UTC for 24h."""
-    step_minutes: int = Field(30, gt=0)
+    step_minutes: int = Field(default=30, gt=0)
     """The time between decisions: a whole number of bars."""
-    order_size: float = Field(0.05, gt=0, le=100)
+    order_size: float = Field(default=0.05, gt=0, le=100)
     """An order's quantity, as a fraction of average daily volume (ADV)."""
-    adv_days: int = Field(20, gt=0)
+    adv_days: int = Field(default=20, gt=0)
     """ADV is the mean over this many earlier trading days."""
-    impact_bp: float = Field(100.0, ge=0, le=10_000)
+    impact_bp: float = Field(default=100.0, ge=0, le=10_000)
     """Trading q against market volume V moves the price paid by impact_bp × sqrt(q / V)."""
-    volume_floor: float = Field(0.001, gt=0, le=1)
+    volume_floor: float = Field(default=0.001, gt=0, le=1)
     """The least V in that formula, as a fraction of ADV."""
-    fee_bp: float = Field(0.0, ge=0, le=10_000)
+    fee_bp: float = Field(default=0.0, ge=0, le=10_000)
     """The fee on what is traded."""
-    volume_cap: float | None = Field(None, gt=0, le=1)
+    volume_cap: float | None = Field(default=None, gt=0, le=1)
     """The largest fraction of a step's market volume that an order can take."""
-    unfilled_bp: float = Field(100.0, ge=0, le=10_000)
+    unfilled_bp: float = Field(default=100.0, ge=0, le=10_000)
     """The penalty on what a cap leaves unfilled, on top of the most that filling it could have cost."""
 
     @pydantic.model_validator(mode="after")

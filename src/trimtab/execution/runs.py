@@ -39,8 +39,8 @@ def train_agent(
         entropy_coef=0.01,
         learning_rate=tt.Linear(2e-3, 1e-4, STEPS),
     )
-    options = {"num_envs": 32, "validate_every": 10, "checkpoint_seconds": 10} | settings
-    with tt.Trainer(problem.task(), algorithm, run_dir=run_dir, resume=resume, **options) as trainer:
+    settings = {"num_envs": 32, "validate_every": 10, "checkpoint_seconds": 10} | settings
+    with tt.Trainer(problem.task(), algorithm, run_dir=run_dir, resume=resume, **settings) as trainer:
         save_tree(stored, state)
         trainer.fit(STEPS if steps is None else steps)
 

@@ -104,7 +104,7 @@ class Pipeline(nn.Module):
         """Size each transform for its input, and hold it to what it declares."""
         self.past_spaces: Spaces = {}
         if self.history:
-            self.past_spaces["#started"] = spaces.Box(0, 1, (), np.bool_)  # type: ignore[arg-type]
+            self.past_spaces["#started"] = spaces.Box(0, 1, (), np.bool_)
             self.past_spaces["#action"] = spaces.Box(-np.inf, np.inf, (action_size,))
         for index, history in enumerate(self.history):
             history.action_size = action_size

@@ -98,7 +98,8 @@ class Policy(nn.Module):
         self, fields: Fields, state: Fields, reward: Tensor | None = None, noise: Tensor | None = None
     ) -> tuple[Fields, Fields]:
         """From raw numeric fields (and "#mask") to actions and the next state. No noise: the best action."""
-        inputs, next_state = dict(fields), {}
+        inputs = dict(fields)
+        next_state: Fields = {}
         if self.transforms.history:
             reward = torch.zeros_like(state["#started"]).float() if reward is None else reward
             inputs, next_state = self.transforms.remember(inputs, state, reward)

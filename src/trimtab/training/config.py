@@ -61,15 +61,15 @@ class RunConfig(Settings):
     """For BC, CQL and IQL: a Minari data set, id or folder, a dict of arrays, or an .npz file."""
     steps: PositiveInt | None = None
     """The budget in environment steps (offline, in updates); in Python, the argument of `fit`."""
-    seed: NonNegativeInt = Field(0, lt=2**63)
+    seed: NonNegativeInt = Field(default=0, lt=2**63)
     """Every random stream of the run derives from it."""
-    num_envs: PositiveInt | None = Field(None, le=65_536)
+    num_envs: PositiveInt | None = Field(default=None, le=65_536)
     """Environments in all, divided evenly among the workers. The default is the algorithm's."""
     workers: PositiveInt = 1
     """How many collectors share the environments."""
     backend: Literal["auto", "inline", "process", "ray"] = "auto"
     """Where workers run. "auto" is inline for one worker and processes for more, or Ray given an address."""
-    worker_timeout: float = Field(600.0, gt=0, le=1e6)
+    worker_timeout: float = Field(default=600.0, gt=0, le=1e6)
     """A worker that takes more seconds than this for one rollout counts as hung, and is restarted."""
     max_restarts: NonNegativeInt = 3
     """How many times in a row a worker that died or hung is restarted before the run stops."""
@@ -79,7 +79,7 @@ class RunConfig(Settings):
     """What each Ray worker reserves, such as {"CPU": 1, "GPU": 0.25}. By default, nothing."""
     device: str = "cpu"
     """The PyTorch device that learns."""
-    threads: PositiveInt = Field(1, le=1024)
+    threads: PositiveInt = Field(default=1, le=1024)
     """PyTorch threads in each process. The last bits of a result depend on it."""
     compile: Literal["auto", "on", "off"] = "auto"
     """"auto" takes the fastest path that works, "on" insists on compiling, "off" runs eagerly."""
@@ -89,7 +89,7 @@ class RunConfig(Settings):
     """Also checkpoint after every so many iterations."""
     checkpoint_seconds: PositiveFloat | None = 60.0
     """Checkpoint when so many seconds have passed since the last."""
-    keep_checkpoints: int = Field(3, ge=1)
+    keep_checkpoints: int = Field(default=3, ge=1)
     """How many of the latest checkpoints to keep."""
     validate_every: PositiveInt | None = None
     """Validate after every so many iterations, and log the result under val/."""
@@ -118,7 +118,7 @@ class RunConfig(Settings):
     def from_dict(cls, data: Mapping[str, Any]) -> "RunConfig":
         """From a TOML table. A part that exists only in Python is refused by name."""
         _refuse_markers(data)
-        values = _with_nones(data) | {"env_args": env_arguments(data)}
+        values: dict[str, Any] = _with_nones(data) | {"env_args": env_arguments(data)}
         for key, kind in (("env", str), ("transforms", list), ("callbacks", list), ("writers", list)):
             if not isinstance(values.get(key) or kind(), kind):
                 raise TrimtabError(f"The setting '{key}' must be {'text' if kind is str else 'a [list]'}.")
@@ -241,7 +241,7 @@ def refuse_changes(stored: dict[str, Any], given: dict[str, Any]) -> None:
     """Raise, naming them, if settings differ that a resumed run must keep."""
 
     def comparable(config: dict[str, Any]) -> dict[str, Any]:
-        flat = {}
+        flat: dict[str, Any] = {}
         for key, value in config.items():
             if key not in RunConfig.safe_to_change:
                 flat |= (

@@ -55,7 +55,7 @@ class Report:
         """The episodes as CSV text, also written to `path` if one is given."""
         columns = list(dict.fromkeys(key for row in self.episodes for key in row))
         text = io.StringIO()
-        table = [columns, *([row.get(key) for key in columns] for row in self.episodes)]
+        table: list[list[Any]] = [columns, *([row.get(key) for key in columns] for row in self.episodes)]
         csv.writer(text, lineterminator="\n").writerows([csv_safe(cell) for cell in line] for line in table)
         if path is not None:
             write_atomically(Path(path), text.getvalue().encode())

@@ -64,6 +64,7 @@ class Trainer:
             raise TrimtabError("resume=True needs a run_dir.")
         if misplaced := [name for name in settings if name in type(algorithm).model_fields]:
             raise TrimtabError(f"'{misplaced[0]}' is a setting of {type(algorithm).__name__}: pass it there.")
+        settings |= {name: str(value) for name, value in settings.items() if isinstance(value, Path)}
         self.config = config = RunConfig(
             env=task,
             algorithm=algorithm,
@@ -76,8 +77,8 @@ class Trainer:
             compile=compile,
             checkpoint_every=checkpoint_every,
             validate_every=validate_every,
-            callbacks=callbacks,
-            **{name: str(value) if isinstance(value, Path) else value for name, value in settings.items()},
+            callbacks=callbacks,  # type: ignore[arg-type]
+            **settings,
         )
         for callback in config.callbacks:
             _check_callback(callback)
@@ -100,7 +101,7 @@ class Trainer:
         self._compute = Compute(config.compile, usable_device(config.device), checks=config.checks)
         with ExitStack() as resources:
             folder = None if run_dir is None else RunFolder(run_dir, resume)
-            self.run_dir = folder and folder.path
+            self.run_dir = folder.path if folder else None
             if folder:
                 resources.callback(folder.close)
             with self._scope("build"):

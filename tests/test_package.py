@@ -1,0 +1,61 @@
+"""The public names, which are supported for good, and the order of the packages."""
+
+import ast
+import importlib
+from pathlib import Path
+
+import pytest
+
+import trimtab
+
+SOURCE = Path(trimtab.__file__).parent
+LAYERS = [
+    *("errors", "seeding", "settings", "storage", "functional", "spaces", "compute", "metrics", "envs"),
+    *("policies", "replay", "collect", "algorithms", "training", "experiments", "execution", "cli"),
+]
+PUBLIC = {
+    "trimtab": """
+        Trainer Task Policy Report Metrics TrimtabError NonTensor EarlyStopping
+        evaluate load_policy make_env record_dataset
+        PPO A2C Reinforce SARSA IMPALA DQN DDPG TD3 SAC REDQ BC CQL IQL
+        Constant Linear Geometric
+        Clip Flatten FrameStack Normalize PreviousAction PreviousReward RescaleActions ScaleImages
+        Algorithm Learner Callback Transform Writer
+    """,
+    "trimtab.cli": "main",
+    "trimtab.envs.builtin": "register",
+    "trimtab.execution": "ExecutionProblem read_bars synthetic_bars",
+    "trimtab.experiments": "interquartile_mean load_metrics mean probability_better report sweep",
+    "trimtab.functional": "discounted_return gae td0 td1 td_lambda vtrace",
+    "trimtab.metrics": "ConsoleWriter CsvWriter JsonLinesWriter Metrics TensorBoardWriter Writer",
+    "trimtab.replay": "Prioritized ReplayBuffer Slices Uniform WithoutReplacement",
+    "trimtab.spaces": "NonTensor check contains sample zeros",
+}
+
+
+@pytest.mark.parametrize("path", sorted(SOURCE.rglob("__init__.py")), ids=lambda path: path.parent.name)
+def test_the_public_names_are_these(path):
+    name = ".".join(path.parent.relative_to(SOURCE.parent).parts)
+    package = importlib.import_module(name)
+    assert sorted(package.__all__) == sorted(PUBLIC.get(name, "").split())
+    assert all(hasattr(package, public) for public in package.__all__)
+
+
+def test_type_checkers_see_every_lazy_name():
+    imports = ast.walk(ast.parse((SOURCE / "__init__.py").read_text("utf-8")))
+    assert {node.asname for node in imports if isinstance(node, ast.alias)} - {None} == set(trimtab.__all__)
+
+
+def imported_modules(path):
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield node.module
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_package_imports_only_those_above_it(layer):
+    for path in [*SOURCE.glob(f"{layer}.py"), *SOURCE.glob(f"{layer}/**/*.py")]:
+        used = {name.split(".")[1] for name in imported_modules(path) if name.startswith("trimtab.")}
+        assert used <= set(LAYERS[: LAYERS.index(layer) + 1]), path
