@@ -50,7 +50,12 @@ def save_tree(path: Path, tree: Any) -> None:
     arrays: dict[str, np.ndarray] = {}
     text = json.dumps(_split(tree, arrays, ""), separators=(",", ":"))
     metadata = {"format": str(FORMAT), "json": text, "sha256": _checksum(text, arrays)}
-    write_atomically(path, safetensors.numpy.save(arrays, metadata))
+    try:
+        write_atomically(path, safetensors.numpy.save(arrays, metadata))
+    except safetensors.SafetensorError as error:
+        raise TrimtabError(
+            f"Could not write {path}: {error}. Lists and text may take 100 MB; keep large data in arrays."
+        ) from error
 
 
 def load_tree(path: Path) -> Any:
@@ -86,6 +91,8 @@ def _checksum(text: str, arrays: dict[str, np.ndarray]) -> str:
 
 def _split(node: Any, arrays: dict[str, np.ndarray], where: str) -> Any:
     """Move arrays out of the tree. What JSON lacks becomes a dict whose one key starts with '$'."""
+    if isinstance(node, np.generic | np.ndarray) and node.dtype.kind in "mM":
+        return {"$times": [str(node.dtype), _split(node.astype(np.int64), arrays, where)]}
     if isinstance(node, np.generic):
         if node.dtype.kind not in "biuf":
             return _split(node.item(), arrays, where)
@@ -121,6 +128,8 @@ def _join(node: Any, arrays: dict[str, np.ndarray]) -> Any:
             return arrays[name]
         case {"$scalar": array}:
             return _join(array, arrays)[()]
+        case {"$times": [dtype, counts]}:
+            return _join(counts, arrays).astype(dtype)
         case {"$tuple": items}:
             return tuple(_join(items, arrays))
         case {"$items": items}:

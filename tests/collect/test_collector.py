@@ -193,6 +193,52 @@ class Wearing(Counter):
         self.wear, self.buffer = state["wear"], state["buffer"]
 
 
+class Levels(Counter):
+    """Saves only what outlives an episode, which does not exist before the first reset."""
+
+    def reset(self, *, seed=None, options=None):
+        self.level = getattr(self, "level", 0) + 1
+        self.length = self.level + 12
+        return super().reset(seed=seed)
+
+    def state_dict(self):
+        return {"level": self.level}
+
+    def load_state_dict(self, state):
+        self.level = state["level"]
+
+
+@pytest.mark.parametrize("stop", [1, 2])
+def test_a_state_without_the_episode_is_completed_by_replay(stop, tmp_path, caplog):
+    algorithm = small_ppo(rollout_steps=5)
+    assert_resumes_exactly(tmp_path, lambda **settings: trainer(Levels, algorithm, **settings), stop, 8)
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("batch", [False, True])
+def test_a_mask_that_reset_leaves_out_is_not_ignored(batch):
+    class Late(Counter):
+        def step(self, action):
+            return *super().step(action)[:4], {"action_mask": [1, 0]}
+
+    with pytest.raises(tt.TrimtabError, match="Return it from both"):
+        trainer((lambda: gym.vector.SyncVectorEnv([Late, Late])) if batch else Late).fit(1)
+
+
+def test_a_reset_without_a_seed_is_explained():
+    class Old(Counter):
+        def reset(self):
+            return super().reset()
+
+    with pytest.raises(tt.TrimtabError, match="seed=None, options=None"):
+        trainer(Old).fit(1)
+
+
+def test_gymnasiums_running_statistics_draw_a_notice(caplog):
+    trainer(lambda: gym.wrappers.NormalizeReward(Counter()))
+    assert "NormalizeReward keeps statistics" in caplog.text
+
+
 @pytest.mark.parametrize(
     "task",
     [

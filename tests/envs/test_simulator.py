@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 
+import trimtab as tt
 from trimtab.envs.simulator import SimulatorEnv
 from trimtab.errors import TrimtabError
 
@@ -100,7 +101,7 @@ def test_every_part_can_log():
     assert env.reset(options={"scenario": 5})[1] == {"log": {"start": (5, "last"), "seen": (5, "mean")}}
     assert env.step(0)[4]["log"] == {
         "before": (5, "max"),
-        "twice": (3, "sum"),
+        "twice": ([1, 2], "sum"),
         "paid": (0, "mean"),
         "seen": (6, "mean"),
     }
@@ -194,3 +195,26 @@ def test_misuse_of_an_episode_is_named():
 
     with pytest.raises(TrimtabError, match="done before its first step on scenario 10"):
         play(make(Over))
+
+
+def test_each_logged_value_counts_once_in_the_episode():
+    class Queue:
+        def __init__(self, scenario, log):
+            self.state, self.done, self.log = 0, False, log
+
+        def step(self, action):
+            for wait in [9] if self.state else [1, 1, 1]:
+                self.log("wait", wait)
+                self.log("peak", float("nan") if self.state else wait, "max")
+                self.log("who", f"after {wait}")
+            self.state, self.done = 1, bool(self.state)
+
+    class Same:
+        observation_space = action_space = gym.spaces.Discrete(2)
+
+        def __call__(self, *values):
+            return values[-1]
+
+    task = tt.Task.from_simulator(Queue, Same(), Same(), lambda state: 0.0, test=[0])
+    (row,) = tt.evaluate(lambda _: 0, task, split="test").episodes
+    assert row["wait"] == 3 and np.isnan(row["peak"]) and row["who"] == "after 9"

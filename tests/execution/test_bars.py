@@ -232,3 +232,19 @@ def test_vendors_layouts(name, separator, close, volume, rows, first, seconds):
     assert bars.select("close", "volume").rows() == [(float(r[close]), float(r[volume])) for r in raw]
     described = describe_bars(path)
     assert (described["rows"], described["first"][:16], described["bar_seconds"]) == (rows, first, seconds)
+
+
+def test_the_ticker_sum_is_no_total(tmp_path):
+    rows = [f"{name},2024-01-02 15:{minute}:00Z,10,5" for name in ("AAPL", "SUM") for minute in (30, 35)]
+    (tmp_path / "bars.csv").write_text("\n".join(["symbol,timestamp,close,volume", *rows, "Sum,,40,20"]))
+    assert describe_bars(tmp_path / "bars.csv")["rows"] == 4
+
+
+def test_a_zone_that_the_file_states_is_never_overridden(tmp_path):
+    path = tmp_path / "bars.csv"
+    path.write_text("Gmt time,close,volume\n2024-01-02 14:30,10,5\n2024-01-02 14:35,10,5\n")
+    assert describe_bars(path, timezone="America/New_York")["first"] == "2024-01-02T09:30:00-05:00"
+    path.write_text("time,close,volume\n2024-01-02 09:30 America/New_York,10,5\n")
+    assert describe_bars(path, timezone="America/New_York")["first"] == "2024-01-02T09:30:00-05:00"
+    with pytest.raises(TrimtabError, match="other than UTC"):
+        read_bars(path, timezone="UTC")

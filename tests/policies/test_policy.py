@@ -157,3 +157,21 @@ def test_act_needs_and_obeys_the_mask():
         policy.act(3)
     with pytest.raises(tt.TrimtabError, match="no legal action"):
         policy.act(3, mask=np.zeros(6))
+
+
+@pytest.mark.parametrize("space", [spaces.Box(-1e9, 1e9, (10, 8)), spaces.Box(0, 255, (128,), np.uint8)])
+def test_stacked_tables_do_not_become_images(space):
+    policy = trainer(lambda: Noise(space, spaces.Discrete(2)), transforms=[tt.FrameStack(8)]).fit(1).policy
+    assert not policy.convolutional and policy.transforms[tt.Normalize].statistics
+
+
+def test_nominal_bounds_do_not_blind_an_image():
+    scale = tt.ScaleImages()
+    scale.output_space({"x": spaces.Box(-1e9, 1e9, (1, 8, 8))})
+    assert len(scale({"x": torch.arange(64.0).view(1, 1, 8, 8)})["x"].unique()) == 64
+
+
+def test_a_transform_that_the_policy_lacks_is_refused(tmp_path):
+    trainer(run_dir=tmp_path).fit(1).close()
+    with pytest.raises(tt.TrimtabError, match="not trained with that Clip"):
+        tt.load_policy(tmp_path, transforms=[tt.Clip(-1, 1)])

@@ -193,11 +193,12 @@ def test_one_trainer_at_a_time_holds_a_folder(tmp_path, assert_goes_on):
 
 @pytest.fixture
 def default_handlers():
-    """A test run in the background starts with Ctrl-C ignored."""
+    """A test run in the background starts with Ctrl-C ignored, and Ray handles SIGTERM."""
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    rays = signal.signal(signal.SIGTERM, signal.SIG_DFL)
     yield
     assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
-    assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+    assert signal.signal(signal.SIGTERM, rays) is signal.SIG_DFL
 
 
 @pytest.mark.parametrize(

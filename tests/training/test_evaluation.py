@@ -1,5 +1,6 @@
 import csv
 import io
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -63,9 +64,26 @@ def test_csv_keeps_text_as_text(tmp_path):
     text = report.to_csv(tmp_path / "episodes.csv")
     rows = list(csv.DictReader(io.StringIO(text)))
     assert [row["scenario"] for row in rows] == ["'=1+1", 'a,"b"\nc'] and rows[0]["return"] == "3.0"
-    assert (tmp_path / "episodes.csv").read_text() == text
+    assert (tmp_path / "episodes.csv").read_bytes().decode() == text
 
 
 def test_a_policy_for_another_environment_is_refused():
     with pytest.raises(tt.TrimtabError, match="trained with observation"):
         tt.evaluate(trainer().policy, "Acrobot-v1")
+
+
+def test_a_policys_own_act_is_reset_between_episodes():
+    policy = trainer(transforms=[tt.FrameStack(3)]).fit(1).policy
+    assert tt.evaluate(policy.act, "CartPole-v1").episodes == tt.evaluate(policy, "CartPole-v1").episodes
+
+
+@pytest.mark.parametrize("action", [-0.5, 2, None, [0, 1]])
+def test_a_functions_impossible_choice_is_not_scored(action):
+    with pytest.raises(tt.TrimtabError, match="not in Discrete"):
+        tt.evaluate(lambda _: action, Counter)
+
+
+def test_no_scenario_becomes_a_formula():
+    task = tt.Task(Counter, test=[Path("=1+1.csv"), "a\r=1+1"])
+    text = tt.evaluate(lambda _: 0, task, split="test").to_csv()
+    assert [row[1] for row in csv.reader(io.StringIO(text, newline=""))][1:] == ["'=1+1.csv", "a\r=1+1"]

@@ -92,7 +92,7 @@ def test_training_reshuffles_each_pass_by_its_seed():
     def order(seed):
         with trainer(task(), num_envs=1, seed=seed) as trained:
             trained.fit(steps=400)
-        return PLAYED[1:]  # The trainer first resets once, to look for an action mask.
+        return list(PLAYED)
 
     played = order(3)
     passes = [played[start : start + 23] for start in (0, 23, 46)]

@@ -160,6 +160,10 @@ class Learner(nn.Module):
     def _optimizers(self) -> list[Adam]:
         return [part for part in self.modules() if isinstance(part, Adam)]
 
+    @property
+    def has_updated(self) -> bool:
+        return not self._optimizers or any(adam.count.item() for adam in self._optimizers)
+
     def end(self) -> None:
         results, self._results = self._results, []
         for key in dict.fromkeys(key for result in results for key in result):

@@ -211,7 +211,8 @@ class OffPolicyLearner(Learner):
         return super().save(folder) | {"replay": replay, "files": Replay.files(replay)}
 
     def load(self, state: dict[str, Any], folder: Path) -> None:
-        self.replay.load(state["replay"], folder)
+        if state["replay"] is not None:
+            self.replay.load(state["replay"], folder)
         super().load(state, folder)
 
 

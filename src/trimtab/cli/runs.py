@@ -59,6 +59,8 @@ def train(
 
     if env is None and dataset is None:
         raise TrimtabError("Say what to train on, as in: trimtab train CartPole-v1")
+    if env is not None and env.endswith(".py"):
+        raise TrimtabError(f"Name the environment in that file, as in: trimtab train {Path(env).stem}:MyEnv")
     from_file = env is not None and (env.lower().endswith(".toml") or Path(env).is_file())
     if dataset is not None and Path(dataset).exists():
         dataset = str(Path(dataset).absolute())  # So that the run resumes from any working directory.
@@ -144,13 +146,16 @@ def assignments(pairs: list[str] | None, prefix: str = "") -> dict[str, Any]:
         key, equals, text = pair.partition("=")
         if not (equals and key.strip()):
             raise TrimtabError(f"'{pair}' should be key=value.")
+        if text.strip().lower() in ("yes", "no") and prefix:
+            say(f"{key.strip()} is the text '{text}'. For a flag, write true or false.")
         values[prefix + key.strip().replace("-", "_")] = parse_value(text)
     return values
 
 
 def stored_settings(run_dir: Path, env: str | None) -> dict[str, Any]:
     """A run's config.toml. It may come from a stranger, so it alone never makes us import a module."""
-    from trimtab.training.config import is_marker, read_toml
+    from trimtab.training.config import read_toml
+    from trimtab.training.env_args import is_marker
     from trimtab.training.run_folder import CONFIG
 
     if not (run_dir / CONFIG).is_file():

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Discrete
 from gymnasium.vector import VectorEnv
 
 from trimtab.envs.interface import Interface, Reader, episode_seed, reset, unpack_step
@@ -173,10 +173,19 @@ class _Game:
                         self.rows[episode.number] = episode.row(reader, not ended)
                 yield
 
+    def _legal(self, action: Any) -> Any:
+        """Many environments would score a function's impossible choice without a word."""
+        space = self.reader.actions.space
+        if isinstance(space, Discrete) and (
+            np.ndim(action) or action not in range(space.start, space.start + space.n)
+        ):
+            raise TrimtabError(f"The policy chose {action!r}, which is not in {space}.")
+        return action
+
     def _act(self, episodes: list[Episode]) -> list[Any]:
         policy = self.player
         if not isinstance(policy, Policy):
-            return [policy(self.reader.observations.item(episode.fields, 0)) for episode in episodes]
+            return [self._legal(policy(self.reader.observations.item(e.fields, 0))) for e in episodes]
         # Sums depend on a batch's size and a row's place in it, so both are fixed for each episode.
         size = 4 if policy.convolutional else 16
         batches: list[dict[int, Episode]] = []

@@ -84,7 +84,8 @@ class Adam(nn.Module):
         if loose := [name for name, part, span in parts if part.data_ptr() != start + span.start * width]:
             raise TrimtabError(
                 f"These parameters were cut off from their optimiser: {', '.join(loose)}. Change weights in "
-                "place, with copy_() or load_state_dict(), and not with .to() or by assigning to .data."
+                "place, with copy_() or load_state_dict(), and not with .to() or by assigning to .data. "
+                "A `network` function must make a new module at each call."
             )
 
     def step(self, loss: Tensor, learning_rate: Tensor) -> Tensor:

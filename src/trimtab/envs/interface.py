@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -32,7 +33,12 @@ def all_finite(values: np.ndarray) -> bool:
 
 
 def reset(env: gym.Env, seed: int, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
-    result = env.reset(seed=seed, options=options) if options else env.reset(seed=seed)
+    try:
+        result = env.reset(seed=seed, options=options) if options else env.reset(seed=seed)
+    except TypeError as error:
+        if not re.search(r"reset\(\) (got an unexpected keyword|missing \d+ required)", str(error)):
+            raise
+        raise TrimtabError(f"{error}. Define it as reset(self, *, seed=None, options=None).") from error
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
         raise TrimtabError("The environment's reset must return (observation, info), with info a dict.")
     return result
@@ -101,6 +107,7 @@ class Reader:
         self.actions = Layout(interface.action_space, "action")
         self.mask_source = interface.mask_source
         self.choice_sizes = choice_sizes if self.mask_source else []
+        self.misses_masks = bool(choice_sizes) and not self.mask_source
         self.objects = [name for name, leaf in self.observations.leaves.items() if not leaf.numeric]
         leaf = next(iter(self.observations.leaves.values()))
         # The commonest observation, one float array and no mask, has a shorter way in.
@@ -129,6 +136,11 @@ class Reader:
             else:
                 masks.check_masks(row, self.choice_sizes)
                 arrays[MASK][index] = row
+
+    def require_masks(self) -> None:
+        """A step gave a mask in its info. If the first reset gave none, it would be ignored."""
+        if self.misses_masks:
+            raise TrimtabError("step's info has an action_mask, but reset's has none. Return it from both.")
 
     def mask_of(self, env: gym.Env, info: dict[str, Any]) -> Any:
         return call_action_masks(env) if self.mask_source == "method" else info.get("action_mask")

@@ -8,13 +8,18 @@ import numpy as np
 
 from trimtab.errors import TrimtabError
 
-_COMBINE: dict[str, Callable[[Any, Any], Any]] = {
+COMBINE: dict[str, Callable[[Any, Any], Any]] = {
     "mean": operator.add,
     "sum": operator.add,
-    "min": min,
-    "max": max,
+    # Python's own min and max can hide a NaN.
+    "min": lambda old, new: float(np.minimum(old, new)),
+    "max": lambda old, new: float(np.maximum(old, new)),
     "last": lambda old, new: new,
 }
+
+
+class Several(list[Any]):
+    """All that one step logged under a key. Each counts once in the episode's mean."""
 
 
 class EpisodeLog:
@@ -28,17 +33,23 @@ class EpisodeLog:
             return  # The environment uses this key for something else.
         for key, entry in log.items():
             value, reduction = entry if isinstance(entry, tuple) and len(entry) == 2 else (entry, "mean")
+            if isinstance(value, Several):
+                for each in value:
+                    self.add({key: (each, reduction)})
+                continue
             if isinstance(value, str):
                 reduction = "last"
-            elif isinstance(reduction, str) and reduction in _COMBINE and _is_number(value):
+            elif isinstance(reduction, str) and reduction in COMBINE and _is_number(value):
                 value = float(value)
             else:
                 raise TrimtabError(
                     f"info['log'][{key!r}] is {entry!r}. Log a number, text, or (number, reduction) with one "
-                    f"of {', '.join(_COMBINE)}."
+                    f"of {', '.join(COMBINE)}."
                 )
             if old := self.entries.get(str(key)):
-                old[1:] = _COMBINE[reduction](old[1], value), old[2] + 1
+                if old[0] != reduction:
+                    raise TrimtabError(f"{key!r} was logged for its {old[0]}, and now for its {reduction}.")
+                old[1:] = COMBINE[reduction](old[1], value), old[2] + 1
             else:
                 self.entries[str(key)] = [reduction, value, 1]
 

@@ -1,6 +1,7 @@
 """From a name to an environment."""
 
 import importlib
+import re
 from functools import reduce
 from typing import Any
 
@@ -34,7 +35,7 @@ def make_env(name: str, /, **arguments: Any) -> Any:
         hint = did_you_mean(name, gym.registry) or f" {error}"
         raise TrimtabError(f"Gymnasium has no environment '{name}'.{hint}") from None
     except TypeError as error:
-        if "argument" not in str(error):
+        if not re.search("unexpected keyword|required (positional|keyword)|multiple values", str(error)):
             raise
         reason = str(error).split(" was raised from")[0]
         raise TrimtabError(f"'{name}' does not take the arguments {arguments}: {reason}.") from error

@@ -22,14 +22,13 @@ class Probe:
 
     def __init__(self, task: Task, seed: int, batch: int | None = None) -> None:
         self.task, self.seed, self.env = task, seed, task.make(batch)
-        self.opening: tuple[Any, tuple[Any, dict[str, Any]]] | None = None  # Its own state, and the reset.
+        self.first_reset: tuple[Any, dict[str, Any]] | None = None
 
     def interface(self) -> Interface:
         def first_reset(env: Any, *_: Any) -> tuple[Any, dict[str, Any]]:
-            before = restoring.own_state(env) if restoring.saves_itself(env) else None
             options = None if scenarios is None else {"scenario": Shuffled(scenarios, self.seed)[0]}
-            self.opening = before, reset(env, episode_seed(self.seed, "env", 0, 0), options)
-            return self.opening[1]
+            self.first_reset = reset(env, episode_seed(self.seed, "env", 0, 0), options)
+            return self.first_reset
 
         scenarios = self.task.scenarios("train" if self.task.splits else None)
         return Interface.of(self.env, reset=first_reset if isinstance(self.env, gym.Env) else reset)
@@ -40,7 +39,7 @@ class PlainEnvs(EnvBatch):
         self, task: Task, reader: Reader, seed: int, indices: range, total: int, probe: Probe
     ) -> None:
         super().__init__(task, reader, seed, indices)
-        first, self.opening = probe.env, probe.opening
+        first, self.first_reset = probe.env, probe.first_reset
         self.envs = [first] + [task.make() for _ in indices[1:]]
         self.total = total
         self.scenarios = Shuffled(task.splits["train"], seed) if task.splits else None
@@ -68,17 +67,18 @@ class PlainEnvs(EnvBatch):
 
     def _reset(self, i: int) -> tuple[Any, dict[str, Any]]:
         index, episode = self.indices[i], self.episodes[i]
+        done, self.first_reset = self.first_reset, None
+        if done and index == episode == 0:
+            return done
         options = {"scenario": self.scenarios[episode * self.total + index]} if self.scenarios else None
         return reset(self.envs[i], episode_seed(self.seed, "env", index, episode), options)
 
     def _next_episode(self, i: int, arrays: Arrays, index: Any) -> None:
         self.episodes[i] += 1
-        if self.opening:
-            (self.opening_states[i], (observation, info)), self.opening = self.opening, None
-        else:
-            if self.saves_itself and not self.restores_directly:
-                self.opening_states[i] = restoring.own_state(self.envs[i])
-            observation, info = self._reset(i)
+        # Before its first reset, an environment is as new, and its `state_dict` may not work yet.
+        if self.saves_itself and self.episodes[i]:
+            self.opening_states[i] = restoring.own_state(self.envs[i])
+        observation, info = self._reset(i)
         self.reader.write(arrays, index, observation, self.reader.mask_of(self.envs[i], info))
         self.logs[i].add(info.get("log"))
 
@@ -107,8 +107,11 @@ class PlainEnvs(EnvBatch):
                 if not ordinary:
                     observation, reward, terminated, truncated, info = unpack_step(result)
                 rewards.append(reward)
-                if info and "log" in info:
-                    self.logs[i].add(info["log"])
+                if info:
+                    if "log" in info:
+                        self.logs[i].add(info["log"])
+                    if "action_mask" in info:
+                        reader.require_masks()
                 if terminated or truncated:
                     ended = True
                     rollout.terminated[t, i], rollout.truncated[t, i] = terminated, not terminated
@@ -131,7 +134,7 @@ class PlainEnvs(EnvBatch):
 
     def finish(self, rollout: Rollout) -> None:
         super().finish(rollout)
-        if not self.task.replayable or self.restores_directly:
+        if not self.task.replayable:
             return
         for i, ended in enumerate(rollout.ended.T):
             start = int(np.flatnonzero(ended)[-1]) + 1 if ended.any() else 0
@@ -142,37 +145,37 @@ class PlainEnvs(EnvBatch):
             self.recordings[i].add({name: array[start:, i] for name, array in rollout.actions.items()})
 
     def state_dict(self) -> dict[str, Any]:
-        own = (
-            [restoring.own_state(env) for env in self.envs] if self.restores_directly else self.opening_states
-        )
         return super().state_dict() | {
             "episodes": list(self.episodes),
             "recordings": [recording.state_dict() for recording in self.recordings],
-            "own": list(own),
+            "opening": list(self.opening_states),
+            "own": [restoring.own_state(env) if self.restores_directly else None for env in self.envs],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> dict[int, str]:
         super().load_state_dict(state)
-        self.episodes, self.opening = list(state["episodes"]), None
-        self.opening_states = list(state["own"])
+        self.episodes = list(state["episodes"])
+        self.opening_states = list(state["opening"])
         self.recordings = [Recording(**recording) for recording in state["recordings"]]
-        fresh = {i: reason for i in range(self.size) if (reason := self._restore(i))}
+        fresh = {i: reason for i in range(self.size) if (reason := self._restore(i, state["own"][i]))}
         for i in fresh:
             self._start_fresh(i)
         return fresh
 
-    def _restore(self, i: int) -> str | None:
+    def _restore(self, i: int, own: Any) -> str | None:
         """Bring an environment back to where it was, or say why that cannot be done."""
-        env, own = self.envs[i], self.opening_states[i]
-        if self.restores_directly:
-            self._reset(i)
+        env, opening = self.envs[i], self.opening_states[i]
+        if opening:
+            self._reset(i)  # Its `load_state_dict` may need what a reset sets up.
+            restoring.load_own_state(env, opening)
+        start = self._reset(i) if own or self.task.replayable else None
+        # A state that the episode's steps left unchanged holds only what outlives episodes.
+        if own and not (self.recordings[i].length and restoring.same_state(own, restoring.own_state(env))):
             restoring.load_own_state(env, own)
             return None
-        if self.saves_itself:
-            restoring.load_own_state(env, own)
-        if not self.task.replayable:
+        if start is None:
             return "the task is marked as not replayable"
-        return self.recordings[i].replay(env, self.reader, lambda: self._reset(i))
+        return self.recordings[i].replay(env, self.reader, *start)
 
     def close(self) -> None:
         for env in self.envs:

@@ -5,12 +5,13 @@ Pickling an environment is no third way: it is silently wrong for MuJoCo and Ata
 
 import copy
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
+from trimtab.envs.digests import digest
 from trimtab.envs.interface import Reader, unpack_step
 from trimtab.errors import TrimtabError
 from trimtab.spaces.layout import Arrays
@@ -43,13 +44,12 @@ class Recording:
             self.chunks = [{name: np.concatenate([c[name] for c in self.chunks]) for name in self.chunks[0]}]
         return {"chunks": list(self.chunks), "length": self.length, "digests": dict(self.digests)}
 
-    def replay(self, env: gym.Env, reader: Reader, reset: Callable[[], tuple[Any, dict]]) -> str | None:
-        """Repeat the episode. Returns None if it went the same way, and otherwise why not."""
+    def replay(self, env: gym.Env, reader: Reader, observation: Any, info: dict[str, Any]) -> str | None:
+        """Repeat the episode after its reset. Returns None if it went the same way, and otherwise why not."""
         if self.length > LONGEST_REPLAY:
             return f"an episode is longer than the {LONGEST_REPLAY:,} steps that are recorded"
         differs = "the environment does not reproduce an episode from its seed and actions"
         again, row = Recording(), reader.allocate(1)
-        observation, info = reset()
         reader.write(row, 0, observation, reader.mask_of(env, info))
         again.see(row)
         try:
@@ -69,10 +69,16 @@ class Recording:
                 yield reader.actions.item(chunk, step)
 
 
-def _layers(env: gym.Env) -> Iterator[Any]:
+def _layers(env: Any) -> Iterator[Any]:
     yield env
-    if isinstance(env, gym.Wrapper):
+    if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
         yield from _layers(env.env)
+
+
+def hidden_statistics(env: Any) -> str | None:
+    """The name of a Gymnasium wrapper whose running statistics nothing saves."""
+    running = (layer for layer in _layers(env) if hasattr(layer, "update_running_mean"))
+    return next((type(layer).__name__ for layer in running if layer.update_running_mean), None)
 
 
 def _has_state(layer: Any) -> bool:
@@ -101,6 +107,11 @@ def own_state(env: gym.Env) -> list[dict[str, Any]]:
     ]
     layers[-1]["generator"] = env.unwrapped.np_random.bit_generator.state if _has_generator(env) else None
     return layers
+
+
+def same_state(first: list[dict[str, Any]], second: list[dict[str, Any]]) -> bool:
+    """Whether the layers' `state_dict`s gave the same."""
+    return len({digest([layer.get("state") for layer in state]) for state in (first, second)}) == 1
 
 
 def load_own_state(env: gym.Env, saved: list[dict[str, Any]]) -> None:

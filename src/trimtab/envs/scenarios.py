@@ -1,10 +1,7 @@
-"""Lists of scenarios: their order in training, and a fingerprint that notices when they change."""
+"""Lists of scenarios, and their order in training."""
 
-import datetime
-import hashlib
 import math
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -50,34 +47,3 @@ class Shuffled:
                 self._orders.clear()
             self._orders[round_] = stream(self.seed, "scenarios", round_).permutation(size)
         return self.scenarios[int(self._orders[round_][place])]
-
-
-def fingerprint(scenarios: Sequence[Any]) -> str:
-    """The length, and a hash of evenly spaced members: 10,000 of a list, 3 of a lazy sequence."""
-    size = len(scenarios)
-    count = min(size, 10_000 if isinstance(scenarios, list | tuple | range | np.ndarray) else 3)
-    digest = hashlib.sha256()
-    for number in range(count):
-        digest.update(_outline(scenarios[number * (size - 1) // max(count - 1, 1)], depth=4).encode())
-    return f"{size}:{digest.hexdigest()[:16]}"
-
-
-def _outline(value: Any, depth: int) -> str:
-    """Text that is the same in every process, which `repr` and `hash` are not."""
-    plain = int | float | str | bytes | datetime.date | datetime.time | datetime.timedelta | np.generic
-    if value is None or isinstance(value, plain | os.PathLike):
-        return str(value)
-    if depth == 0:
-        return type(value).__name__
-    if hasattr(value, "__array__") and not getattr(value, "is_cuda", False):
-        array = np.asarray(value.detach() if hasattr(value, "detach") else value)
-        some = array.flat[:: array.size // 64 + 1]
-        return (
-            f"{array.shape}{_outline(list(some), depth) if array.dtype == object else some.tobytes().hex()}"
-        )
-    if isinstance(value, list | tuple):
-        return f"{len(value)}{[_outline(item, depth - 1) for item in value[:: len(value) // 64 + 1]]}"
-    if not isinstance(value, Mapping):
-        names = getattr(value, "__dataclass_fields__", None) or getattr(value, "__dict__", ())
-        value = {name: getattr(value, name, None) for name in names if not name.startswith("_")}
-    return str(sorted((_outline(key, 1), _outline(item, depth - 1)) for key, item in value.items()))

@@ -15,18 +15,11 @@ from typing import Any, Protocol
 import gymnasium as gym
 import numpy as np
 
+from trimtab.envs.logs import COMBINE, Several
 from trimtab.errors import TrimtabError, did_you_mean
 
 Reward = Callable[..., float]
 Rewards = Reward | Mapping[str, Reward | tuple[float, Reward]]
-
-_REDUCERS: dict[str, Callable[[list[Any]], Any]] = {
-    "mean": lambda values: sum(values) / len(values),
-    "sum": sum,
-    "min": min,
-    "max": max,
-    "last": lambda values: values[-1],
-}
 
 
 class Simulator(Protocol):
@@ -182,17 +175,17 @@ class SimulatorEnv(gym.Env):
     def _log(self, key: str, value: Any, reduce: str = "mean") -> None:
         if key in self._logged:
             self._logged[key][0].append(value)
-        elif reduce in _REDUCERS:
+        elif reduce in COMBINE:
             self._logged[key] = ([value], reduce)
         else:
-            hint = did_you_mean(str(reduce), _REDUCERS)
-            raise TrimtabError(f"log('{key}') takes reduce={', '.join(_REDUCERS)}, not {reduce!r}.{hint}")
+            hint = did_you_mean(str(reduce), COMBINE)
+            raise TrimtabError(f"log('{key}') takes reduce={', '.join(COMBINE)}, not {reduce!r}.{hint}")
 
     def _info(self) -> dict[str, Any]:
         if not self._logged:
             return {}
         log = {
-            key: (values[0] if len(values) == 1 else _REDUCERS[reduce](values), reduce)
+            key: (values[0] if len(values) == 1 else Several(values), reduce)
             for key, (values, reduce) in self._logged.items()
         }
         self._logged.clear()

@@ -10,6 +10,7 @@ import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
 from trimtab.envs import making
+from trimtab.envs.digests import digest, fingerprint
 from trimtab.envs.scenarios import Head
 from trimtab.envs.simulator import SimulatorEnv
 from trimtab.errors import TrimtabError, did_you_mean
@@ -78,6 +79,12 @@ class Task:
     @property
     def name(self) -> str | None:
         return self.make_env if isinstance(self.make_env, str) else None
+
+    @functools.cached_property
+    def label(self) -> str:
+        """Tells tasks apart in sweeps and reports, by their data. It cannot see a change in their code."""
+        splits = [fingerprint(self.splits[name]) for name in ("train", "val") if name in self.splits]
+        return digest([self.make_env, self.env_args, splits])[:8]
 
     @property
     def atari(self) -> bool:

@@ -159,6 +159,8 @@ class VectorEnvs(EnvBatch):
             self.fail(i, error)
 
     def _log(self, info: dict, which: Any) -> None:
+        if "action_mask" in info:
+            self.reader.require_masks()
         if "log" in info:
             for i in which:
                 self.logs[i].add(_info_of(info, i).get("log"))

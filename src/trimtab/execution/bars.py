@@ -213,8 +213,12 @@ def _time_column(table: Table) -> str:
 
 def _times(table: Table, column: str, reading: Reading, zone_needed: bool) -> pl.Series:
     clock, offset = read_times(table, column, reading.date_order)
-    if re.search("utc|gmt", table.titles.get(column, ""), re.IGNORECASE) and reading.timezone is None:
+    if re.search("utc|gmt", table.titles.get(column, ""), re.IGNORECASE):
         offset = offset.fill_null(0) if not re.search(r"[-+]\s*\d", table.titles[column]) else offset
+    if reading.timezone:
+        named = table.cells[column].str.extract(r"([A-Za-z]{4,}/[A-Za-z_/]{3,})$").str.to_lowercase()
+        other = (named != reading.timezone.lower()).fill_null(False)
+        table.refuse(other, column, f"names a time zone other than {reading.timezone}. Correct --timezone.")
     if not zone_needed and reading.timezone is None and offset.is_null().all():
         notify(f"{table.path} does not name its time zone. Times are as written; training needs --timezone.")
         return clock

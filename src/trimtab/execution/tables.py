@@ -245,6 +245,8 @@ def _drop_decoration(rows: pl.DataFrame, titles: dict[str, str], notes: list[str
     text = pl.col("text")
     has_number = text.str.contains(rf"(^|{_JOINER})\s*[-+$€£¥]?\d[-\d.,:/ eE+]*($|{_JOINER})")
     is_total = text.str.contains(rf"(?i)^[\s{_JOINER}]*((grand )?totals?|sum|summe|gesamt)\s*:?\s*{_JOINER}")
+    for name in {"timestamp", "date", "time"}.intersection(rows.columns):
+        is_total &= ~pl.col(name).str.contains(r"\d").fill_null(False)  # SUM is also a ticker.
     is_data = has_number & ~is_total
     is_remark = ~text.str.contains(rf"{_JOINER}\s*[^\s{_JOINER}]")
     outside = (is_data.cum_sum() == 0) | ((is_data.cum_sum(reverse=True) == 0) & (is_total | is_remark))

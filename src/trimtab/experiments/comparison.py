@@ -141,7 +141,7 @@ def flatten(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def defining_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     """Flattened, without the seed and what only says where or how visibly a run works."""
-    ignored = {"seed", *RunConfig.safe_to_change} - {"steps", "initial_weights"}
+    ignored = {"seed", *RunConfig.safe_to_change} - {"steps", "initial_weights", "dataset"}
     return {key: value for key, value in flatten(config).items() if key not in ignored}
 
 

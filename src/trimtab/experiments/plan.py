@@ -15,7 +15,8 @@ from trimtab.errors import TrimtabError
 from trimtab.experiments.comparison import flatten
 from trimtab.experiments.tables import setting_text
 from trimtab.settings import Settings
-from trimtab.training.config import RunConfig, marker, override
+from trimtab.training.config import RunConfig, override
+from trimtab.training.env_args import marker
 
 MOST_RUNS = 10_000
 Count = Annotated[int, Field(ge=1, le=MOST_RUNS)]

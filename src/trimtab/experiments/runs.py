@@ -11,6 +11,7 @@ import numpy as np
 from trimtab.errors import TrimtabError, import_extra
 from trimtab.experiments.trials import TRIAL_FILE, State, Trial, run_folder
 from trimtab.metrics.writers import read_rows
+from trimtab.training.callbacks import STOPPED_EARLY
 from trimtab.training.config import read_toml
 from trimtab.training.run_folder import CONFIG, METRICS
 
@@ -38,7 +39,8 @@ class Run:
         if self.trial:
             return self.trial.state(self.seed)
         budget = self.config.get("steps")
-        return "unfinished" if isinstance(budget, int) and self.last("steps") < budget else "finished"
+        short = isinstance(budget, int) and self.last("steps") < budget
+        return "unfinished" if short and not self.has(STOPPED_EARLY) else "finished"
 
     def series(self, key: str, against: str = "steps") -> tuple[np.ndarray, np.ndarray]:
         """The iterations that have a finite value for `key`, as (x, y)."""

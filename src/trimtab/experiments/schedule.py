@@ -12,7 +12,7 @@ from trimtab.experiments.comparison import defining_settings
 from trimtab.experiments.jobs import Job, Reply
 from trimtab.experiments.plan import Plan, Range, as_data
 from trimtab.experiments.trials import TRIAL_FILE, Outcome, Role, Trial, run_folder
-from trimtab.training.run_folder import CONFIG
+from trimtab.training.run_folder import CONFIG, never_saved
 
 RunKey = tuple[str, int]
 START = "start"
@@ -26,12 +26,12 @@ class Schedule:
         records = {path: Trial.load(path.parent) for path in sorted(folder.glob(f"*/{TRIAL_FILE}"))}
         changes = [change for trial in records.values() if (change := self._change_since(trial))]
         if changes:
-            if any(folder.glob(f"*/*/{CONFIG}")):
+            if not all(never_saved(config.parent) for config in folder.glob(f"*/*/{CONFIG}")):
                 raise TrimtabError(
                     f"{folder} holds a different sweep: {changes[0]}. Undo that change to continue it, "
                     "or choose another folder with --out."
                 )
-            # No run ever started, as after a misspelt environment, so there is nothing to lose.
+            # No run ever saved, as after a misspelt environment, so there is nothing to lose.
             while records:
                 records.popitem()[0].unlink()
         self.trials = {trial.name: trial for trial in records.values()}

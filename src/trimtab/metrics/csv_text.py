@@ -1,10 +1,12 @@
 """Text that a spreadsheet shows and never runs."""
 
+import numbers
 from typing import Any
 
 
 def csv_safe(cell: Any) -> Any:
     """Put an apostrophe before text that would be read as a formula. Numbers pass unchanged."""
-    if isinstance(cell, str) and (cell.startswith(("\t", "\r")) or cell.lstrip().startswith(tuple("=+-@"))):
-        return "'" + cell
-    return cell
+    if cell is None or isinstance(cell, numbers.Number):
+        return cell
+    text = str(cell)
+    return "'" + text if text.startswith(("\t", "\r")) or text.lstrip().startswith(tuple("=+-@")) else text

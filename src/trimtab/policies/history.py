@@ -9,7 +9,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from trimtab.errors import TrimtabError
-from trimtab.policies.transforms import Fields, Spaces, Transform, names, select
+from trimtab.policies.transforms import Fields, Spaces, Stack, Transform, is_image, names, select
 from trimtab.spaces.batches import bounds
 
 
@@ -43,7 +43,7 @@ class FrameStack(History):
     def _stacked(self, space: spaces.Space) -> spaces.Space:
         low, high = (np.stack([bound] * self.frames) for bound in bounds(space))
         if isinstance(space, spaces.Box):
-            return spaces.Box(low, high, dtype=low.dtype.type)
+            return (spaces.Box if is_image(space) else Stack)(low, high, dtype=low.dtype.type)
         if isinstance(space, spaces.MultiBinary):
             return spaces.MultiBinary(low.shape)
         return spaces.MultiDiscrete(high - low + 1, np.dtype(space.dtype).type, start=low)

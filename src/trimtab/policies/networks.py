@@ -96,6 +96,8 @@ class Features(nn.Module):
 
     def _users(self, factory: NetworkFactory, fields: Spaces) -> tuple[nn.Module, int]:
         space = fields[self.names[0]] if len(fields) == 1 else spaces.Dict(fields)
+        if isinstance(factory, nn.Module):
+            raise TrimtabError("network takes a function that makes a new module: lambda space: MyModule().")
         body = factory(space)
         if not isinstance(body, nn.Module):
             raise TrimtabError(f"network must return an nn.Module, not {type(body).__name__}.")

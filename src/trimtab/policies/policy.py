@@ -275,6 +275,11 @@ class Policy(nn.Module):
                 [rebuild(entry) for entry in data["transforms"]],
                 data["mask_source"],
             )
+        for transform in unused:
+            if transform_to_data(transform) not in data["transforms"]:
+                raise TrimtabError(
+                    f"This policy was not trained with that {type(transform).__name__}: leave it out."
+                )
         policy.exploration = data["exploration"]
         load_weights(policy, data["weights"])
         return policy

@@ -19,6 +19,8 @@ Fields = dict[str, Tensor]
 Spaces = dict[str, spaces.Space]
 
 MAX_ONE_HOT = 100_000
+# Wider bounds stand for "any value", and scaling by them would round all values to one.
+WIDEST_PIXEL = 65_535
 
 
 class Transform(nn.Module):
@@ -85,9 +87,19 @@ def _channels_last(shape: tuple[int, ...]) -> bool:
     return len(shape) >= 3 and shape[-1] < 8
 
 
+class Stack(spaces.Box):
+    """Frames of something other than an image, which may well have an image's shape."""
+
+
+def _box_like(space: spaces.Space, low: float, high: float) -> spaces.Box:
+    return (Stack if isinstance(space, Stack) else spaces.Box)(low, high, space.shape or ())
+
+
 def is_image(space: spaces.Space) -> bool:
     """At least 8 × 8, and either bytes or with an axis for channels."""
-    if not isinstance(space, spaces.Box) or len(space.shape) < (2 if space.dtype == np.uint8 else 3):
+    if not isinstance(space, spaces.Box) or isinstance(space, Stack):
+        return False
+    if len(space.shape) < (2 if space.dtype == np.uint8 else 3):
         return False
     return min(space.shape[-3:-1] if _channels_last(space.shape) else space.shape[-2:]) >= 8
 
@@ -140,7 +152,7 @@ class Normalize(Transform):
         }
         self.statistics = {name: Statistics(shape) for name, shape in shapes.items()}
         self.registered = nn.ModuleList(self.statistics.values())
-        return fields | {name: spaces.Box(-self.clip, self.clip, shape) for name, shape in shapes.items()}
+        return fields | {name: _box_like(fields[name], -self.clip, self.clip) for name in shapes}
 
     def forward(self, fields: Fields) -> Fields:
         return fields | {
@@ -171,7 +183,7 @@ class Clip(Transform):
 
     def output_space(self, fields: Spaces) -> Spaces:
         self.fields = select(self, self.wanted, fields, _vectors(fields))
-        return fields | {name: spaces.Box(self.low, self.high, fields[name].shape) for name in self.fields}
+        return fields | {name: _box_like(fields[name], self.low, self.high) for name in self.fields}
 
     def forward(self, fields: Fields) -> Fields:
         return fields | {name: fields[name].float().clamp(self.low, self.high) for name in self.fields}
@@ -188,7 +200,10 @@ class ScaleImages(Transform):
                 low, high = bounds(space)
                 size = low.shape[-3:-1] if _channels_last(low.shape) else low.shape[-2:]
                 shape = (low.size // math.prod(size), *size)
-                bounded = finite_range(low, high)[0].all() and low.min() < high.max()
+                bounded = (
+                    finite_range(low, high)[0].all()
+                    and 0 < float(high.max()) - float(low.min()) <= WIDEST_PIXEL
+                )
                 lowest, highest = (float(low.min()), float(high.max())) if bounded else (0.0, 1.0)
                 self.images[name] = (shape, lowest, highest - lowest)
                 scaled[name] = spaces.Box(0, 1, shape) if bounded else spaces.Box(-np.inf, np.inf, shape)

@@ -104,7 +104,8 @@ def space_to_data(space: spaces.Space[Any]) -> dict[str, Any]:
         case spaces.Box():
             return {"type": "Box", "low": space.low, "high": space.high}
         case spaces.Discrete():
-            return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+            dtype = {} if space.dtype == np.int64 else {"dtype": str(space.dtype)}
+            return {"type": "Discrete", "n": int(space.n), "start": int(space.start)} | dtype
         case spaces.MultiDiscrete():
             return {"type": "MultiDiscrete", "nvec": space.nvec, "start": space.start}
         case spaces.MultiBinary():
@@ -124,7 +125,7 @@ def space_from_data(data: dict[str, Any]) -> spaces.Space[Any]:
         case "Box":
             return spaces.Box(data["low"], data["high"], data["low"].shape, data["low"].dtype)
         case "Discrete":
-            return spaces.Discrete(data["n"], start=data["start"])
+            return spaces.Discrete(**{key: value for key, value in data.items() if key != "type"})
         case "MultiDiscrete":
             return spaces.MultiDiscrete(data["nvec"], data["nvec"].dtype, start=data["start"])
         case "MultiBinary":

@@ -34,7 +34,16 @@ class Callback:
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
+STOPPED_EARLY = "train/stopped_early"
 HOOKS = tuple(name for name in vars(Callback) if name.startswith("on_"))
+
+
+def overrides(callback: Any, method: str) -> bool:
+    return getattr(type(callback), method, getattr(Callback, method)) is not getattr(Callback, method)
+
+
+def has_state(callback: Any) -> bool:
+    return overrides(callback, "state_dict")
 
 
 class EarlyStopping(Callback):
@@ -96,6 +105,8 @@ class EarlyStopping(Callback):
                 trainer.metrics.peek(self.monitor)  # Raises for a name that has never been logged.
 
     def _judge(self, trainer: "Trainer", value: float) -> None:
+        if isinstance(value, dict):
+            raise TrimtabError(f"'{self.monitor}' is a group of metrics. Monitor one of: {', '.join(value)}.")
         sign = 1 if self.mode == "max" else -1
         if not math.isnan(value) and (self.best is None or sign * (value - self.best) > self.min_delta):
             self.best, self.failures = value, 0
@@ -103,7 +114,9 @@ class EarlyStopping(Callback):
                 self._best_weights = _copy_of_weights(trainer)
         else:
             self.failures += 1
-            trainer.should_stop |= self.exhausted
+            if self.exhausted:
+                trainer.should_stop = True
+                trainer.metrics.log(STOPPED_EARLY, 1, "last")
 
     def on_fit_end(self, trainer: "Trainer") -> None:
         if self._best_weights is not None:

@@ -1,24 +1,29 @@
 """What a checkpoint holds, when one is written, and how a run comes back from one."""
 
 import math
+import platform
 import weakref
+from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
+import numba
 import numpy as np
 import torch
 
+import trimtab
 from trimtab.compute.step import Compute
 from trimtab.errors import TrimtabError, notify
 from trimtab.policies.policy import Policy, load_weights
 from trimtab.spaces.batches import space_from_data
-from trimtab.storage import check_storable, save_tree
-from trimtab.training.config import has_state, read_toml, refuse_changes, write_toml
+from trimtab.storage import DamagedFile, check_storable, load_tree, save_tree
+from trimtab.training.callbacks import has_state
+from trimtab.training.config import read_toml, refuse_changes, write_toml
 from trimtab.training.offline import OfflineTraining
 from trimtab.training.online import OnlineTraining
 from trimtab.training.outputs import Outputs, by_name
-from trimtab.training.run_folder import BEST, CONFIG, RunFolder, stored_policy
+from trimtab.training.run_folder import BEST, CONFIG, RunFolder, never_saved, stored_policy
 
 if TYPE_CHECKING:
     from trimtab.training.trainer import Trainer
@@ -106,7 +111,10 @@ class Checkpoints:
         if not self.folder:
             return False
         restored = self.folder.restore(self._load)
-        if not restored and (self.folder.path / CONFIG).exists():
+        if restored:  # It may be newer than the checkpoint.
+            with suppress(DamagedFile):
+                self.best = max(self.best, load_tree(self.folder.path / BEST)["score"])
+        elif (self.folder.path / CONFIG).exists() and not never_saved(self.folder.path):
             refuse_changes(read_toml(self.folder.path / CONFIG), self.trainer.config.to_dict())
         self.write_config()
         return restored
@@ -115,7 +123,8 @@ class Checkpoints:
         trainer, config = self.trainer, self.trainer.config
         assert self.folder
         refuse_changes(state["config"], config.to_dict())
-        _load_into(trainer.policy, state["policy"])
+        _require_spaces(trainer.policy, state["policy"])
+        load_weights(trainer.policy, state["policy"]["weights"])
         self.training.learner.load(state["learner"], self.folder.replay)  # Last of what can prove damaged.
 
         differences = [
@@ -144,15 +153,28 @@ class Checkpoints:
 
 def start_from(path: str, policy: Policy) -> None:
     """Give a new run another's weights and statistics."""
-    _load_into(policy, stored_policy(path))
+    stored, present = stored_policy(path), policy.to_data()
+    _require_spaces(policy, stored)
+    # The weights would fit, and mean something else.
+    old, new = ({"transforms": data["transforms"]} | data["architecture"] for data in (stored, present))
+    for name in ("hidden", "activation", "memory", "continuous", "transforms"):
+        if old[name] != new[name]:
+            shown = "distribution" if name == "continuous" else name
+            raise TrimtabError(f"initial_weights has {shown} {old[name]}, but this run has {new[name]}.")
+    # A critic that only one of them has is left out, or starts afresh.
+    critic = ("network.critic.", "network.value.")
+    weights = {
+        k: v for k, v in stored["weights"].items() if k in present["weights"] or not k.startswith(critic)
+    }
+    load_weights(policy, {k: v for k, v in present["weights"].items() if k.startswith(critic)} | weights)
 
 
-def _load_into(policy: Policy, data: dict[str, Any]) -> None:
+def _require_spaces(policy: Policy, data: dict[str, Any]) -> None:
     for name in ("observation_space", "action_space"):
         if (stored := space_from_data(data[name])) != (present := space_from_data(policy.to_data()[name])):
             raise TrimtabError(f"The stored run's {name} is {stored}, but this environment's is {present}.")
-    load_weights(policy, data["weights"])
 
 
 def _versions() -> dict[str, str]:
-    return {"torch": str(torch.__version__), "numpy": np.__version__, "gymnasium": gymnasium.__version__}
+    versions = {module.__name__: str(module.__version__) for module in (trimtab, torch, np, numba, gymnasium)}
+    return versions | {"processor": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"}

@@ -12,11 +12,14 @@ from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, Positi
 
 from trimtab.algorithms.base import Algorithm
 from trimtab.algorithms.registry import ALGORITHMS, algorithm_class
+from trimtab.envs.task import Task
 from trimtab.errors import TrimtabError, did_you_mean
 from trimtab.metrics.writers import CsvWriter, TensorBoardWriter
 from trimtab.policies.pipeline import transform_from_data, transform_to_data
 from trimtab.settings import Settings
-from trimtab.training.callbacks import Callback, EarlyStopping
+from trimtab.training import env_args
+from trimtab.training.callbacks import Callback, EarlyStopping, has_state
+from trimtab.training.env_args import is_marker, marker
 from trimtab.training.toml_files import read_toml, write_toml
 
 __all__ = ["RunConfig", "override", "read_toml", "write_toml"]
@@ -142,10 +145,14 @@ class RunConfig(Settings):
         built_in = name in ALGORITHMS and kind is algorithm_class(name)
         settings = self.algorithm.model_dump(exclude={"network"}) | {"network": self.algorithm.network}
         names = {writer: name for name, writer in WRITERS.items()}
+        env, arguments = self.env, self.env_args
+        if isinstance(env, Task) and env.name and env.replayable and not env.splits:
+            arguments, env = env.env_args, env.name
         values = {key: getattr(self, key) for key in type(self).model_fields} | {
+            "env": f"<python: Task {env.label}>" if isinstance(env, Task) else env,
             "algorithm": {"name": name if built_in else marker(kind)} | settings,
             "dataset": marker(self.dataset) if isinstance(self.dataset, Mapping) else self.dataset,
-            "env_args": {key: "None" if value is None else value for key, value in self.env_args.items()},
+            "env_args": env_args.encode(arguments),
             "transforms": [_marked(transform_to_data(transform)) for transform in self.transforms],
             "writers": [names.get(type(writer), writer) for writer in self.writers],
             # A callback without state leaves nothing in a run, so a resume can do without it.
@@ -165,8 +172,7 @@ def env_arguments(data: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(table, Mapping):
         raise TrimtabError("The setting 'env_args' must be a table: [env_args], then name = value.")
     _refuse_markers({"env_args": table})
-    # "none" can be an environment's own word, so only Python's spelling means None here.
-    return {key: None if value == "None" else value for key, value in table.items()}
+    return {key: env_args.decode(value) for key, value in table.items()}
 
 
 def _refuse_markers(data: Mapping[str, Any]) -> None:
@@ -176,18 +182,6 @@ def _refuse_markers(data: Mapping[str, Any]) -> None:
                 f"The setting '{key}' is {value}, which exists only in Python. Use the script that made "
                 "this run, with resume=True to continue it or load_policy to use it."
             )
-
-
-def has_state(callback: Any) -> bool:
-    return getattr(type(callback), "state_dict", Callback.state_dict) is not Callback.state_dict
-
-
-def marker(part: Any) -> str:
-    return f"<python: {getattr(part, '__name__', type(part).__name__).strip('<>')}>"
-
-
-def is_marker(value: Any) -> bool:
-    return isinstance(value, str) and value.startswith("<python: ")
 
 
 def _marked(transform: dict[str, Any]) -> dict[str, Any]:
@@ -277,6 +271,8 @@ def parse_value(text: str) -> Any:
     text = text.strip()
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
+    if re.fullmatch(r"[-+]?(\.\d+|\d+\.)(e[-+]?\d+)?", text, re.IGNORECASE):  # TOML wants 0.5 and 5.0.
+        return float(text)
     if re.fullmatch(r"\(.*\)", text):
         text = f"[{text[1:-1]}]"
     try:

@@ -56,7 +56,7 @@ class Report:
         columns = list(dict.fromkeys(key for row in self.episodes for key in row))
         text = io.StringIO()
         table: list[list[Any]] = [columns, *([row.get(key) for key in columns] for row in self.episodes)]
-        csv.writer(text, lineterminator="\n").writerows([csv_safe(cell) for cell in line] for line in table)
+        csv.writer(text).writerows([csv_safe(cell) for cell in line] for line in table)
         if path is not None:
             write_atomically(Path(path), text.getvalue().encode())
         return text.getvalue()
@@ -121,6 +121,8 @@ def evaluate(
     """
     if not callable(policy):
         raise TrimtabError(f"evaluate takes a Policy (see load_policy) or a function, not {policy!r}.")
+    if getattr(policy, "__func__", None) is Policy.act:  # Alone, it would never learn that an episode ended.
+        policy = policy.__self__  # type: ignore[attr-defined]
     task = as_task(task)
 
     def run(plan: Plan) -> list[dict[str, Any]]:

@@ -16,13 +16,15 @@ from trimtab.collect.ray_actors import ray_launcher
 from trimtab.collect.supervisor import Supervisor
 from trimtab.collect.worker import Harvest, InlineWorkers, Request, Workers, WorkerSpec
 from trimtab.compute.step import Compute
+from trimtab.envs.digests import fingerprint
 from trimtab.envs.plain import Probe
+from trimtab.envs.restoring import hidden_statistics
 from trimtab.envs.rollout import Rollout
-from trimtab.envs.scenarios import fingerprint
 from trimtab.envs.task import Task
 from trimtab.errors import TrimtabError, notify
 from trimtab.metrics.metrics import Metrics
 from trimtab.policies.history import FrameStack
+from trimtab.training import env_args
 from trimtab.training.config import RunConfig
 
 WARM_UP_STEPS = 32
@@ -39,10 +41,17 @@ class OnlineTraining:
         self.rollout: Rollout | None = None
         self.rollout_steps: int = config.algorithm.rollout_steps  # type: ignore[attr-defined]
         self.fingerprints = {name: fingerprint(split) for name, split in task.splits.items() if run_dir}
+        self.arguments = env_args.encode(task.env_args) if run_dir else {}
         wanted = config.num_envs or config.algorithm.default_num_envs
         probe = Probe(task, config.seed, max(wanted // config.workers, 1))
         try:
             self.num_envs = _count_envs(config, wanted, probe.env)
+            if wrapper := hidden_statistics(probe.env):
+                notify(
+                    f"{wrapper} keeps statistics that are not saved with the policy or shared with "
+                    "evaluation, and returns are logged as it leaves them. Prefer normalize_observations "
+                    "and scale_rewards."
+                )
             interface = probe.interface()
             transforms = list(config.transforms)
             if task.atari and not any(isinstance(transform, FrameStack) for transform in transforms):
@@ -132,6 +141,7 @@ class OnlineTraining:
             "steps": self.steps,
             "episodes": self.episodes,
             "splits": self.fingerprints,
+            "env_args": self.arguments,
             "workers": self.workers.state_dict(),
         }
 
@@ -141,6 +151,13 @@ class OnlineTraining:
                 raise TrimtabError(
                     f"The '{name}' scenarios are not those that this run began with. Put them back, in the "
                     "same order, or start a new run from its weights with initial_weights."
+                )
+        for name in state["env_args"] | self.arguments:
+            old, new = state["env_args"].get(name, "not set"), self.arguments.get(name, "not set")
+            if repr(old) != repr(new):
+                raise TrimtabError(
+                    f"The task's argument '{name}' was {old!r} and is {new!r}. Put it back, or start a new "
+                    "run from this one's weights with initial_weights."
                 )
         self.steps, self.episodes = state["steps"], state["episodes"]
         self._cut("Resumed", self.workers.load_state_dict(state["workers"]))

@@ -26,6 +26,14 @@ def checkpoints(run_dir: Path) -> dict[int, Path]:
     return dict(sorted(((int(match[1]), path) for match, path in named if match), reverse=True))
 
 
+def never_saved(run_dir: Path) -> bool:
+    """Whether a run began here, and ended before it had saved anything to go on from."""
+    config = run_dir / CONFIG
+    # A settings file that a person wrote would hardly spell out this default.
+    began = config.is_file() and b"keep_checkpoints" in config.read_bytes()
+    return began and not (checkpoints(run_dir) or (run_dir / POLICY).exists() or (run_dir / BEST).exists())
+
+
 def first_intact(paths: Sequence[Path], use: Callable[[Any], T]) -> tuple[T, Path]:
     """Use the first of these files that is not damaged, with a warning about those that are."""
     problems = []
@@ -38,7 +46,7 @@ def first_intact(paths: Sequence[Path], use: Callable[[Any], T]) -> tuple[T, Pat
         if problems:
             notify(f"{' '.join(problems)} Using {path} instead.")
         return result, path
-    raise TrimtabError(f"Nothing intact is left to load, and nothing was changed. {' '.join(problems)}")
+    raise DamagedFile(f"Nothing intact is left to load, and nothing was changed. {' '.join(problems)}")
 
 
 class RunFolder:
@@ -63,7 +71,13 @@ class RunFolder:
                 leftover.unlink()
 
     def _refuse_if_occupied(self, shown: str | Path, resume: bool) -> None:
-        if (self.path / CONFIG).exists() or checkpoints(self.path):
+        if never_saved(self.path):
+            if not resume and (self.path / METRICS).exists() and (self.path / METRICS).stat().st_size:
+                raise TrimtabError(
+                    f"{shown} already holds a run, which has no checkpoint yet. Delete it, or choose "
+                    "another folder."
+                )
+        elif (self.path / CONFIG).exists() or checkpoints(self.path):
             if not resume:
                 raise TrimtabError(
                     f"{shown} already holds a run. Continue it with `trimtab resume {shown}` or "
@@ -100,7 +114,11 @@ class RunFolder:
     def restore(self, load: Callable[[Any], None]) -> bool:
         """Load the newest intact checkpoint, if there are any, and set damaged newer ones aside."""
         if paths := list(checkpoints(self.path).values()):
-            _, used = first_intact(paths, load)
+            try:
+                _, used = first_intact(paths, load)
+            except DamagedFile:  # The checkpoints share replay's older files, so one can spoil them all.
+                _, used = first_intact(paths, lambda state: load(_without_replay(state)))
+                notify("A replay file is missing or damaged, so the run goes on with an empty buffer.")
             for damaged in paths[: paths.index(used)]:
                 damaged.replace(damaged.with_suffix(".damaged"))
         elif (self.path / POLICY).exists():
@@ -114,6 +132,10 @@ class RunFolder:
         self._lock.release()
         if self._is_new and {path.name for path in self.path.glob("*")} <= {LOCK}:  # The run never began.
             shutil.rmtree(self.path, ignore_errors=True)
+
+
+def _without_replay(state: dict[str, Any]) -> dict[str, Any]:
+    return state | {"learner": state["learner"] | {"replay": None}}
 
 
 def stored_policy(path: str | Path, checkpoint: str | int = "last") -> dict[str, Any]:

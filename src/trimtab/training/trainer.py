@@ -13,6 +13,7 @@ import torch
 
 from trimtab.algorithms.base import Algorithm
 from trimtab.algorithms.offline import Offline
+from trimtab.collect.episodes import STEP_CAP
 from trimtab.compute.scope import torch_scope
 from trimtab.compute.step import Compute
 from trimtab.envs.rollout import Rollout
@@ -21,7 +22,7 @@ from trimtab.errors import TrimtabError, printable
 from trimtab.metrics.metrics import Metrics
 from trimtab.policies.policy import Policy
 from trimtab.seeding import derive_seed
-from trimtab.training.callbacks import HOOKS, Callback
+from trimtab.training.callbacks import HOOKS, Callback, overrides
 from trimtab.training.checkpoints import Checkpoints, start_from
 from trimtab.training.config import RunConfig
 from trimtab.training.evaluation import Report, run_evaluation
@@ -170,12 +171,9 @@ class Trainer:
         self._checkpoints.write_config()
 
         def done() -> bool:
-            limits = (
-                (self.steps, steps),
-                (self.iteration, iterations),
-                (self.iteration if self._offline else self.episodes, self.config.fast_dev_run),
-            )
-            return self.should_stop or any(limit is not None and count >= limit for count, limit in limits)
+            limits = ((self.steps, steps), (self.iteration, iterations))
+            spent = any(limit is not None and count >= limit for count, limit in limits)
+            return self.should_stop or spent or self._tried_enough()
 
         self.should_stop = False
         with Interrupts() as interrupts, self._outputs.showing(self.steps, self.config.steps):
@@ -185,9 +183,18 @@ class Trainer:
                 self._iterate()
                 self._refusal = None
                 self._checkpoints.after_iteration()
-            self._call("on_fit_end")
-            self._checkpoints.save()
+            try:
+                self._call("on_fit_end")
+            finally:
+                self._checkpoints.save()
         return self
+
+    def _tried_enough(self) -> bool:
+        """For `fast_dev_run`: so many episodes (an endless one counts at the step cap), and an update."""
+        if not self.config.fast_dev_run:
+            return False
+        tried = self.iteration if self._offline else max(self.episodes, self.steps // STEP_CAP)
+        return tried >= self.config.fast_dev_run and self._training.learner.has_updated
 
     def _iterate(self) -> None:
         began, steps_before = perf_counter(), self.steps
@@ -276,5 +283,9 @@ def _check_callback(callback: Any) -> None:
     hooks = [name for name in dir(callback) if name.startswith("on_") and callable(getattr(callback, name))]
     if isinstance(callback, type) or not hooks:
         raise TrimtabError(f"callbacks takes instances of trimtab.Callback, not {callback!r}.")
+    if overrides(callback, "state_dict") != overrides(callback, "load_state_dict"):
+        raise TrimtabError(
+            f"{type(callback).__name__} needs both state_dict and load_state_dict, or neither."
+        )
     for name in set(hooks) - set(HOOKS):
         raise TrimtabError(f"{type(callback).__name__}.{name} is not a hook. They are: {', '.join(HOOKS)}.")

@@ -1,0 +1,84 @@
+"""Short hashes of users' data that are the same in every process, which `repr` and `hash` are not."""
+
+import datetime
+import decimal
+import enum
+import functools
+import hashlib
+import inspect
+import math
+import numbers
+import os
+import uuid
+from collections.abc import Mapping, Sequence, Set
+from typing import Any
+
+import numpy as np
+
+_TIMES = datetime.date | datetime.time | datetime.timedelta
+_OTHERS = os.PathLike | enum.Enum | uuid.UUID | range | slice
+_SHOWN_WHOLE = numbers.Number | decimal.Decimal | str | bytes | np.generic | _TIMES | _OTHERS
+_DEPTH = 6
+
+
+def digest(value: Any) -> str:
+    """Sees up to a million members of each list or array."""
+    return _hashed(_outline(value, _DEPTH, 1_000_000))
+
+
+def fingerprint(scenarios: Sequence[Any]) -> str:
+    """The length, and a hash of evenly spaced members: 10,000 of a list, 3 of a lazy sequence."""
+    size = len(scenarios)
+    count = min(size, 10_000 if isinstance(scenarios, list | tuple | range | np.ndarray) else 3)
+    places = (number * (size - 1) // max(count - 1, 1) for number in range(count))
+    most = max(64, 100_000 // count)
+    return f"{size}:{_hashed(''.join(_hashed(_outline(scenarios[i], _DEPTH - 2, most)) for i in places))}"
+
+
+def _hashed(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]
+
+
+def _stride(size: int, most: int) -> int:
+    """Coprime with the size, so that it visits every column of a table."""
+    stride = size // most + 1
+    while math.gcd(stride, size or 1) != 1:
+        stride += 1
+    return stride
+
+
+def _outline(value: Any, depth: int, most: int) -> str:
+    if value is None or isinstance(value, _SHOWN_WHOLE):
+        return str(value)
+    if inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value):
+        return getattr(value, "__name__", "")
+    if depth == 0:
+        return type(value).__name__
+    if hasattr(value, "__array__") and not getattr(value, "is_cuda", False):
+        array = np.asarray(value.detach() if hasattr(value, "detach") else value)
+        if array.dtype == object:
+            return f"{array.shape}{_outline(array.ravel().tolist(), depth, most)}"
+        some = array.flat[:: _stride(array.size, 64 * most)]  # Bytes are far quicker to hash than objects.
+        return f"{array.shape}{hashlib.sha256(some.tobytes()).hexdigest()}"
+    if isinstance(value, list | tuple):
+        items = value[:: _stride(len(value), most)]
+        return f"{len(value)}{[_outline(item, depth - 1, most) for item in items]}"
+    if isinstance(value, Set):
+        return str(sorted(_outline(item, depth - 1, most) for item in value))
+    if isinstance(value, functools.partial):
+        return _outline([value.func, value.args, value.keywords], depth, most)
+    fields = value if isinstance(value, Mapping) else _fields(value)
+    return str(sorted((_outline(k, 1, most), _outline(item, depth - 1, most)) for k, item in fields.items()))
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    """Private fields and cached properties are usually caches, which fill during a run."""
+    kind = type(value)
+    slots = [name for base in kind.__mro__ for name, x in vars(base).items() if inspect.ismemberdescriptor(x)]
+    names = [
+        name
+        for name in getattr(value, "__dataclass_fields__", None) or [*getattr(value, "__dict__", ()), *slots]
+        if not name.startswith("__") and not isinstance(getattr(kind, name, None), functools.cached_property)
+    ]
+    public = [name for name in names if not name.startswith("_")]
+    return {name: getattr(value, name, None) for name in public or names}
