@@ -166,11 +166,13 @@ def test_matrix_products_of_every_layout_agree_with_float64(cache):
         return results | {"scaled": torch.addmm(c, a[0], b[0], beta=2), "double": a.double() @ b.double()}
 
     shapes = [(1, 37, 5), (40, 33, 1), (3, 513, 4), (9, 1, 17), (15, 35, 83), (8, 16, 101), (7, 512, 50)]
+    shapes.append((131, 150, 203))  # Large enough that zeros are skipped.
     with torch_scope(0, 1, "cpu"):
         inputs = {}
         for index, (rows, depth, columns) in enumerate(shapes):
             sizes = {"a": (2, rows, depth), "b": (2, depth, columns), "c": (columns,)}
             inputs |= {f"{name}{index}": torch.randn(size) for name, size in sizes.items()}
+        inputs[f"a{index}"].relu_()[:, 5] = 0
         actual = Compute("on", "cpu").step("products", products, nn.Module(), training=False)(inputs)
     expected = products({name: value.double() for name, value in inputs.items()})
     torch.testing.assert_close(actual, expected, rtol=1e-5, atol=2e-4, check_dtype=False)

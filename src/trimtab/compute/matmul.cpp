@@ -38,6 +38,31 @@ struct Operand {
     return data + batch * stride[0] + row * stride[1] + column * stride[2];
   }
   bool dense_along(int axis) const { return size[axis] == 1 || stride[axis] == 1; }
+
+  // Copies a block into rows of `span` floats, padded with zeros.
+  void copy(int64_t batch, int64_t row, int64_t column, int64_t height, int64_t width, float* to, int64_t span) const {
+    if (width < span) std::fill_n(to, height * span, 0.0f);
+    const float* from = at(batch, row, column);
+    const int64_t down = stride[1], along = stride[2];
+    int64_t done = 0;
+    if (dense_along(2)) {
+      for (; done < height; ++done) {
+        for (int64_t j = 0; j < width; j += LANES) {
+          Vector::loadu(from + done * down + j, std::min(LANES, width - j)).store(to + done * span + j);
+        }
+      }
+    } else if (dense_along(1) && width % LANES == 0) {
+      done = height - height % LANES;
+      for (int64_t j = 0; j < width; j += LANES) {
+        for (int64_t i = 0; i < done; i += LANES) {
+          at::vec::transpose_mxn<float, LANES, LANES>(from + i + j * along, along, to + i * span + j, span);
+        }
+      }
+    }
+    for (int64_t i = done; i < height; ++i) {
+      for (int64_t j = 0; j < width; ++j) to[i * span + j] = from[i * down + j * along];
+    }
+  }
 };
 
 struct Product {
@@ -50,7 +75,7 @@ struct Product {
         dots(batch);
         continue;
       }
-      int64_t column = 0;
+      int64_t column = skipping_zeros(batch);
       for (; columns - column > 2 * LANES; column += VECTORS * LANES) panel<VECTORS>(batch, column);
       for (; columns - column > LANES; column += 2 * LANES) panel<2>(batch, column);
       if (column < columns) panel<1>(batch, column);
@@ -74,28 +99,68 @@ struct Product {
     }
   }
 
+#ifdef CPU_CAPABILITY_AVX2
+  // After a ReLU, half or more of a is zero, and so is its gradient. Leaving those terms out of the sums changes no
+  // finite result. Returns the number of columns done.
+  int64_t skipping_zeros(int64_t batch) const {
+    constexpr int64_t BLOCK = 64, SAMPLES = 256;  // A square block of b stays in the first cache.
+    if (std::min({rows, columns, depth}) < 2 * BLOCK) return 0;
+    int64_t zeros = 0;
+    for (int64_t n = 0; n < SAMPLES; ++n) zeros += *a.at(batch, n * 7 % rows, n * 13 % depth) == 0;
+    if (zeros < 0.35 * SAMPLES) return 0;
+
+    const int64_t whole = columns - columns % BLOCK;
+    alignas(64) float left[LONGEST * BLOCK], right[BLOCK * BLOCK];
+    uint64_t nonzero[LONGEST];
+    for (int64_t k = 0; k < depth; k += BLOCK) {
+      const int64_t count = std::min(BLOCK, depth - k);
+      a.copy(batch, 0, k, rows, count, left, BLOCK);
+      for (int64_t i = 0; i < rows; ++i) {
+        uint64_t bits = 0;
+        for (int j = 0; j < BLOCK; j += LANES) {
+          const __m256 differs = _mm256_cmp_ps(_mm256_load_ps(left + i * BLOCK + j), __m256{}, _CMP_NEQ_UQ);
+          bits |= uint64_t(_mm256_movemask_ps(differs)) << j;
+        }
+        nonzero[i] = bits;
+      }
+      const Operand& start = k ? out : bias;
+      for (int64_t column = 0; column < whole; column += BLOCK) {
+        b.copy(batch, k, column, count, BLOCK, right, BLOCK);
+        const float* from = start.data ? start.at(batch, 0, column) : nullptr;
+        float* result = out.at(batch, 0, column);
+        const int64_t height = rows, from_down = start.stride[1], out_down = out.stride[1];
+        for (int64_t i = 0; i < height; ++i) {
+          __m256 sums[BLOCK / LANES];
+#pragma GCC unroll 8
+          for (int n = 0; n < BLOCK / LANES; ++n) {
+            sums[n] = from ? _mm256_loadu_ps(from + i * from_down + n * LANES) : __m256{};
+          }
+          for (uint64_t bits = nonzero[i]; bits; bits &= bits - 1) {
+            const int64_t term = __builtin_ctzll(bits);
+            const __m256 factor = _mm256_set1_ps(left[i * BLOCK + term]);
+#pragma GCC unroll 8
+            for (int n = 0; n < BLOCK / LANES; ++n) {
+              sums[n] = _mm256_fmadd_ps(factor, _mm256_load_ps(right + term * BLOCK + n * LANES), sums[n]);
+            }
+          }
+#pragma GCC unroll 8
+          for (int n = 0; n < BLOCK / LANES; ++n) _mm256_storeu_ps(result + i * out_down + n * LANES, sums[n]);
+        }
+      }
+    }
+    return whole;
+  }
+#else
+  int64_t skipping_zeros(int64_t) const { return 0; }
+#endif
+
   // Copies some columns of b side by side, and multiplies every row of a by them.
   template <int vectors>
   void panel(int64_t batch, int64_t column) const {
     constexpr int64_t span = vectors * LANES;
     alignas(64) float packed[LONGEST * span];
     const int64_t width = std::min(span, columns - column);
-    if (width < span) std::fill_n(packed, depth * span, 0.0f);
-    for (int64_t j = 0; j < width; j += LANES) {
-      const int64_t count = std::min(LANES, width - j);
-      int64_t k = 0;
-      if (b.dense_along(2)) {
-        for (; k < depth; ++k) Vector::loadu(b.at(batch, k, column + j), count).store(packed + k * span + j);
-      } else if (b.dense_along(1) && count == LANES) {
-        for (; k + LANES <= depth; k += LANES) {
-          at::vec::transpose_mxn<float, LANES, LANES>(
-              b.at(batch, k, column + j), b.stride[2], packed + k * span + j, span);
-        }
-      }
-      for (; k < depth; ++k) {
-        for (int64_t n = j; n < j + count; ++n) packed[k * span + n] = *b.at(batch, k, column + n);
-      }
-    }
+    b.copy(batch, 0, column, depth, width, packed, span);
     int64_t row = 0;
     for (; row + ROWS <= rows; row += ROWS) tile<ROWS, vectors>(packed, batch, row, column, width);
     for (; row + 2 <= rows; row += 2) tile<2, vectors>(packed, batch, row, column, width);

@@ -133,7 +133,7 @@ class Adam(nn.Module):
         )
         scale, first_rate, second_rate, step_size, eps = torch.stack(scalars).to(gradient.dtype).unbind()
 
-        gradient.nan_to_num_(0.0, 0.0, 0.0).mul_(scale)
+        gradient.mul_(scale).masked_fill_(~finite, 0.0)
         self.first.lerp_(gradient, first_rate)
         self.second.lerp_(gradient.square_(), second_rate)
         if self.weight_decay:
