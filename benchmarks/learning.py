@@ -43,6 +43,7 @@ class Row(NamedTuple):
 ROWS = [
     Row("PPO", "CartPole-v1", 100_000, 490, 500),
     Row("PPO", "Pendulum-v1", 100_000, -200, -172),
+    Row("PPO", "Taxi-v4", 200_000, 7),
     Row("PPO", "Acrobot-v1", 1_000_000, -85, -74),
     Row("PPO", "LunarLander-v3", 1_000_000, 220, 242),
     Row("PPO", "HalfCheetah-v5", 1_000_000, 3500, 5819, 1443),
@@ -126,7 +127,7 @@ def table(rows: list[Row], results: Path) -> str:
 
 
 def _shown(number: float | None) -> str:
-    return "" if number is None else f"{number:,.0f}"
+    return "" if number is None else f"{number:,.{int(abs(number) < 10 and number % 1 > 0)}f}"
 
 
 def select(patterns: list[str]) -> list[Row]:
