@@ -1,6 +1,6 @@
 """Train the presets and compare their returns with the floors and the published figures.
 
-    python benchmarks/learning.py                          # every row, seeds 0, 1 and 2: hours
+    python benchmarks/learning.py                          # every row, seeds 0, 1 and 2
     python benchmarks/learning.py --only dqn --only ppo:CartPole-v1
     python benchmarks/learning.py --only a2c --seeds 10 11 --set gamma=0.98 --steps 100000 --curve 5
     python benchmarks/learning.py --table
