@@ -95,10 +95,14 @@ def vtrace(
     rho = np.minimum(weights, rho_max, dtype=steps.dtype)
     c = np.minimum(weights, c_max, dtype=steps.dtype)
     errors = steps.summed_errors(decay=0.0)
-    corrections = steps.sum_backwards(rho * errors, steps.gamma * c, _fraction("lam", lam))
-    ended = steps.terminated | steps.truncated
-    errors[:-1] += np.where(ended[:-1], 0, steps.gamma[:-1] * corrections[1:])
-    return steps.like_inputs(steps.values + corrections), steps.like_inputs(rho * errors)
+    c *= steps.gamma
+    corrections = steps.sum_backwards(rho * errors, c, _fraction("lam", lam))
+    later = np.multiply(np.broadcast_to(steps.gamma, c.shape)[:-1], corrections[1:], out=c[:-1])
+    np.copyto(later, 0, where=(steps.terminated | steps.truncated)[:-1])
+    errors[:-1] += later
+    errors *= rho
+    corrections += steps.values
+    return steps.like_inputs(corrections), steps.like_inputs(errors)
 
 
 class _Steps:
@@ -118,15 +122,17 @@ class _Steps:
         self.dtype = np.dtype(np.float32 if self._result_dtype.itemsize <= 4 else np.float64)
 
         self.rewards = self.table("rewards", rewards, self.dtype)
+        # A table of one row stands for all its rows: filling a whole one takes as long as the estimate.
+        self._zeros = np.zeros((1, self.rewards.shape[1]), self.dtype)
         self.values, self.next_values = (
-            np.zeros_like(self.rewards) if x is _ZERO else self.table(name, x, self.dtype)
+            self._zeros if x is _ZERO else self.table(name, x, self.dtype)
             for name, x in (("values", values), ("next_values", next_values))
         )
         self.terminated = self.table("terminated", terminated, np.bool_)
         self.truncated = self.table("truncated", truncated, np.bool_)
         gamma = _fraction("gamma", _as_array("gamma", gamma))
         self.gamma = (
-            self.table("gamma", gamma, self.dtype) if gamma.ndim else np.full_like(self.rewards, gamma)
+            self.table("gamma", gamma, self.dtype) if gamma.ndim else np.full_like(self._zeros, gamma)
         )
 
     def table(self, name: str, data: Any, dtype: Any) -> np.ndarray:
@@ -141,8 +147,7 @@ class _Steps:
         return self._sum(self.rewards, self.values, self.next_values, self.gamma, decay)
 
     def sum_backwards(self, terms: np.ndarray, discounts: np.ndarray, decay: float) -> np.ndarray:
-        zeros = np.zeros_like(terms)
-        return self._sum(terms, zeros, zeros, discounts, decay)
+        return self._sum(terms, self._zeros, self._zeros, discounts, decay)
 
     def _sum(
         self,
@@ -152,9 +157,9 @@ class _Steps:
         gamma: np.ndarray,
         decay: float,
     ) -> np.ndarray:
-        sums = np.empty_like(rewards)
+        sums, later = np.empty_like(rewards), self._zeros[0].copy()
         flags = self.terminated, self.truncated
-        _sum_errors(rewards, values, next_values, *flags, gamma, self.dtype.type(decay), sums)
+        _sum_errors(rewards, values, next_values, *flags, gamma, self.dtype.type(decay), later, sums)
         return sums
 
     def like_inputs(self, table: np.ndarray) -> Any:
@@ -177,20 +182,28 @@ def _sum_errors(
     truncated: np.ndarray,
     gamma: np.ndarray,
     decay: float,
+    later: np.ndarray,
     sums: np.ndarray,
 ) -> None:
-    """sums[t] = r[t] + γ V'[t] - V[t] + γ decay sums[t+1], within each episode."""
+    """sums[t] = r[t] + γ V'[t] - V[t] + γ decay sums[t+1], within each episode.
+
+    `later` keeps sums[t+1], because a loop that read and wrote one table would not be vectorised.
+    """
     steps, width = rewards.shape
-    for t in range(steps - 1, -1, -1):
-        later = min(t + 1, steps - 1)
-        cut = (later == t) | (decay == 0)
+    for done in range(steps):
+        # LLVM leaves the inner loop scalar if it can see that the outer one walks backwards.
+        t = (-1 - done) % steps
+        cut = (t == steps - 1) | (decay == 0)
+        value, next_value = values[t % len(values)], next_values[t % len(next_values)]
+        reward, discount, row = rewards[t], gamma[t % len(gamma)], sums[t]
+        stopped, cut_short = terminated[t], truncated[t]
         for n in range(width):
             # Selecting, where a product with zero would let a NaN through.
-            own = rewards[t, n] - values[t, n]
-            bootstrapped = own + gamma[t, n] * next_values[t, n]
-            error = own if terminated[t, n] else bootstrapped
-            continued = error + gamma[t, n] * decay * sums[later, n]
-            sums[t, n] = error if cut | terminated[t, n] | truncated[t, n] else continued
+            own = reward[n] - value[n]
+            bootstrapped = own + discount[n] * next_value[n]
+            error = own if stopped[n] else bootstrapped
+            continued = error + discount[n] * decay * later[n]
+            row[n] = later[n] = error if cut | stopped[n] | cut_short[n] else continued
 
 
 def _is_tensor(data: Any) -> bool:
