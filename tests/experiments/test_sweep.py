@@ -201,6 +201,7 @@ def test_scores_come_from_validation_and_test_is_never_played(tmp_path, inline):
 
 def test_the_random_policy_is_uniform_over_legal_actions():
     assert random_return(tt.Task(Matching), episodes=400) == pytest.approx(1, abs=0.15)
+    assert random_return(tt.Task("Blackjack-v1")) == pytest.approx(-0.39, abs=0.1)  # From many short hands.
     assert random_return(tt.Task(Matching, env_args={"masked": True})) == 4
 
 

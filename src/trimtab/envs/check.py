@@ -166,7 +166,7 @@ def _speed(steps_per_second: float) -> Finding:
 def _episodes(seen: _Seen) -> Finding:
     if seen.episodes:
         return Finding(
-            "ok", "Episodes", f"{seen.episodes:,} ended, one in {seen.steps / seen.episodes:,.0f} steps."
+            "ok", "Episodes", f"{seen.episodes:,} ended, of {seen.steps / seen.episodes:,.1f} steps each."
         )
     text = "None ended. If none ever does, no return is reported: wrap it in gymnasium.wrappers.TimeLimit."
     return Finding("advice", "Episodes", text)

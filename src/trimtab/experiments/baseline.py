@@ -16,9 +16,12 @@ from trimtab.policies.networks import Architecture
 from trimtab.policies.pipeline import with_defaults
 from trimtab.policies.policy import Policy
 from trimtab.training.config import NONE, env_arguments
+from trimtab.training.env_args import decode, encode
 from trimtab.training.evaluation import evaluate
 
 EPISODES = 20
+# A few short episodes, such as hands of cards, say little.
+FEWEST_STEPS = 1000
 
 
 class RandomPolicy(Policy):
@@ -48,7 +51,10 @@ def random_return(task: Task, episodes: int = EPISODES) -> float | None:
         with torch_scope(0, 1, "cpu"):
             policy = RandomPolicy(interface)
         which: dict[str, Any] = {"split": "val"} if task.splits else {"episodes": episodes}
-        return evaluate(policy, task, deterministic=False, **which).mean_return
+        report = evaluate(policy, task, deterministic=False, **which)
+        if not task.splits and (wanted := int(FEWEST_STEPS / report.means()["length"])) > episodes:
+            report = evaluate(policy, task, deterministic=False, episodes=wanted)
+        return report.mean_return
     except Exception as error:  # Whatever an environment does here, the runs' own results still stand.
         notify(f"Strength is left out, as a random policy could not be run: {error}")
         return None
@@ -60,11 +66,11 @@ def random_return_if_safe(config: Mapping[str, Any]) -> float | None:
     if env == NONE or ":" in env:
         return None
     try:
-        return _random_return_once(env, json.dumps(env_arguments(config), sort_keys=True, default=str))
+        return _random_return_once(env, json.dumps(encode(env_arguments(config)), sort_keys=True))
     except TrimtabError:  # An argument exists only in Python.
         return None
 
 
 @functools.cache
 def _random_return_once(env: str, arguments: str) -> float | None:
-    return random_return(Task(env, env_args=json.loads(arguments)))
+    return random_return(Task(env, env_args=decode(json.loads(arguments))))
