@@ -114,7 +114,7 @@ def assert_gone(processes):
 
 
 def test_a_killed_search_continues_as_if_it_never_was_and_improves_a_poor_setting(tmp_path, inline):
-    process = start_until_stalled(tmp_path, SEARCH, step=2300, seconds=600)
+    process = start_until_stalled(tmp_path, SEARCH, step=3300, seconds=600)
     out, children = tmp_path / "runs/plan", process.children(recursive=True)
     try:
         with pytest.raises(TrimtabError, match="Another sweep"):
