@@ -8,7 +8,6 @@ from trimtab.algorithms.on_policy import OnPolicyLearner, PolicyGradient, standa
 from trimtab.compute.schedules import Scheduled
 from trimtab.compute.step import Tensors
 from trimtab.envs.rollout import Rollout
-from trimtab.functional.estimators import gae
 
 
 class A2C(PolicyGradient):
@@ -36,18 +35,8 @@ class A2CLearner(OnPolicyLearner):
         self.step = self.compiled("update", self.update)
 
     def learn(self, rollout: Rollout, start: int, stop: int) -> None:
-        values, next_values = self.values(rollout)
-        advantages = gae(
-            self.rewards(rollout),
-            values,
-            next_values,
-            rollout.terminated,
-            rollout.truncated,
-            gamma=self.settings.gamma,
-            lam=self.settings.gae_lambda,
-        )
-        self.log_explained_variance(values, values + advantages, rollout)
-        inputs = self.rows(rollout, advantage=advantages, target=values + advantages)
+        advantages, targets = self.advantages(rollout, self.settings.gae_lambda)
+        inputs = self.rows(rollout, advantage=advantages, target=targets)
         inputs |= self.scheduled("learning_rate", "entropy_coef")
         (every_row,) = self.minibatches(rollout)
         self.record(self.step(inputs | {"#rows": every_row}))

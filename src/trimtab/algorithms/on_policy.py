@@ -12,6 +12,7 @@ from trimtab.algorithms.base import Algorithm, Context, Learner
 from trimtab.compute.schedules import Scheduled
 from trimtab.compute.step import Tensors
 from trimtab.envs.rollout import Rollout
+from trimtab.functional.estimators import gae
 from trimtab.functional.moments import Moments, running_returns
 from trimtab.policies.policy import MEMORY, Policy
 from trimtab.policies.transforms import Statistics, is_image
@@ -125,6 +126,17 @@ class OnPolicyLearner(Learner):
         next_values = every[1:].copy()
         next_values[cut] = finals
         return every[:-1], next_values
+
+    def advantages(self, rollout: Rollout, lam: float) -> tuple[np.ndarray, np.ndarray]:
+        """[T, N] each: generalised advantages, and the critic's targets. Call it once for each rollout."""
+        values, next_values = self.values(rollout)
+        ends = rollout.terminated, rollout.truncated
+        advantages = gae(
+            self.rewards(rollout), values, next_values, *ends, gamma=self.settings.gamma, lam=lam
+        )
+        targets = values + advantages
+        self.log_explained_variance(values, targets, rollout)
+        return advantages, targets
 
     def log_explained_variance(self, values: np.ndarray, targets: np.ndarray, rollout: Rollout) -> None:
         values, targets = values[rollout.valid], targets[rollout.valid]

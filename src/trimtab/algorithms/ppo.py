@@ -9,7 +9,6 @@ from trimtab.algorithms.on_policy import OnPolicyLearner, PolicyGradient, standa
 from trimtab.compute.schedules import Scheduled
 from trimtab.compute.step import Tensors
 from trimtab.envs.rollout import Rollout
-from trimtab.functional.estimators import gae
 
 
 class PPO(PolicyGradient):
@@ -50,18 +49,8 @@ class PPOLearner(OnPolicyLearner):
 
     def learn(self, rollout: Rollout, start: int, stop: int) -> None:
         settings = self.settings
-        values, next_values = self.values(rollout)
-        advantages = gae(
-            self.rewards(rollout),
-            values,
-            next_values,
-            rollout.terminated,
-            rollout.truncated,
-            gamma=settings.gamma,
-            lam=settings.gae_lambda,
-        )
-        self.log_explained_variance(values, values + advantages, rollout)
-        inputs = self.rows(rollout, advantage=advantages, target=values + advantages, outputs=rollout.outputs)
+        advantages, targets = self.advantages(rollout, settings.gae_lambda)
+        inputs = self.rows(rollout, advantage=advantages, target=targets, outputs=rollout.outputs)
         inputs["#log_prob"] = self.policy.distribution.log_prob(inputs["#outputs"], inputs["#sample"])
         inputs |= self.scheduled("learning_rate", "entropy_coef")
         if settings.clip_range is not None:

@@ -10,6 +10,7 @@ from trimtab.compute.step import Compute, Tensors
 from trimtab.envs.rollout import Rollout
 from trimtab.policies.pipeline import example
 from trimtab.policies.policy import MEMORY, Policy
+from trimtab.spaces.layout import Arrays
 
 Exploration = dict[str, float]
 """Optionally "level" (epsilon, a temperature or a noise scale), and "random" (1: ignore the network)."""
@@ -33,6 +34,21 @@ def eager_reason(policy: Policy) -> str | None:
     if policy.recurrent:
         return "recurrent networks take minutes to compile"
     return "convolutional networks gain little from compilation" if policy.convolutional else None
+
+
+def blank_rollout(policy: Policy, inputs: Arrays, finals: Arrays, size: tuple[int, int]) -> Rollout:
+    """A rollout of `size` (steps, environments) around these observations, with room for all else."""
+    return Rollout(
+        inputs=inputs,
+        finals=finals,
+        actions=policy.actions.allocate(*size),
+        samples=np.zeros((*size, policy.distribution.sample_size), np.float32),
+        outputs=np.zeros((*size, policy.distribution.output_size), np.float32),
+        rewards=np.zeros(size),
+        terminated=np.zeros(size, np.bool_),
+        truncated=np.zeros(size, np.bool_),
+        valid=np.ones(size, np.bool_),
+    )
 
 
 class TorchActor:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trimtab.collect.actor import Actor, Exploration
+from trimtab.collect.actor import Actor, Exploration, blank_rollout
 from trimtab.envs.batch import EnvBatch
 from trimtab.envs.rollout import Rollout
 from trimtab.errors import TrimtabError
@@ -40,18 +40,9 @@ class Collector:
 
     def _allocate(self, steps: int) -> tuple[Rollout, Rollout]:
         """The rollout, and the environments' view of it, which differs only if transforms look back."""
-        size, distribution = (steps, self.envs.size), self.policy.distribution
-        rollout = Rollout(
-            inputs=self._allocate_inputs(steps + 1, self.envs.size),
-            finals=self._allocate_inputs(*size),
-            actions=self.policy.actions.allocate(*size),
-            samples=np.zeros((*size, distribution.sample_size), np.float32),
-            outputs=np.zeros((*size, distribution.output_size), np.float32),
-            rewards=np.zeros(size),
-            terminated=np.zeros(size, np.bool_),
-            truncated=np.zeros(size, np.bool_),
-            valid=np.ones(size, np.bool_),
-        )
+        size = steps, self.envs.size
+        inputs, finals = self._allocate_inputs(steps + 1, self.envs.size), self._allocate_inputs(*size)
+        rollout = blank_rollout(self.policy, inputs, finals, size)
         if not self.history:
             return rollout, rollout
         raw = self.envs.reader.allocate

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
 
-from trimtab.collect.actor import Actor, ActorFactory, Exploration
+from trimtab.collect.actor import Actor, ActorFactory, Exploration, blank_rollout
 from trimtab.collect.collector import Collector, Interleaved
 from trimtab.collect.episodes import Plan, play
 from trimtab.compute.scope import torch_scope
@@ -130,17 +130,7 @@ def rehearse(actor: Actor, policy: Policy, spec: WorkerSpec) -> None:
     }
     if MASK in inputs:
         inputs[MASK][:] = True
-    rollout = Rollout(
-        inputs=inputs,
-        finals={name: array[1:] for name, array in inputs.items()},
-        actions=policy.actions.allocate(*size),
-        samples=np.zeros((*size, distribution.sample_size), np.float32),
-        outputs=np.zeros((*size, distribution.output_size), np.float32),
-        rewards=np.zeros(size),
-        terminated=np.zeros(size, np.bool_),
-        truncated=np.zeros(size, np.bool_),
-        valid=np.ones(size, np.bool_),
-    )
+    rollout = blank_rollout(policy, inputs, {name: array[1:] for name, array in inputs.items()}, size)
     with torch_scope(spec.seed, spec.threads, policy.device), undone(policy):
         actor.begin(rollout, distribution.draw_noise(rng, spec.envs_each)[None])
         actor.explore(spec.exploration)
