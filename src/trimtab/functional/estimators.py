@@ -157,9 +157,9 @@ class _Steps:
         gamma: np.ndarray,
         decay: float,
     ) -> np.ndarray:
-        sums, later = np.empty_like(rewards), self._zeros[0].copy()
+        sums = np.empty_like(rewards)
         flags = self.terminated, self.truncated
-        _sum_errors(rewards, values, next_values, *flags, gamma, self.dtype.type(decay), later, sums)
+        _sum_errors(rewards, values, next_values, *flags, gamma, self.dtype.type(decay), sums)
         return sums
 
     def like_inputs(self, table: np.ndarray) -> Any:
@@ -182,20 +182,17 @@ def _sum_errors(
     truncated: np.ndarray,
     gamma: np.ndarray,
     decay: float,
-    later: np.ndarray,
     sums: np.ndarray,
 ) -> None:
-    """sums[t] = r[t] + γ V'[t] - V[t] + γ decay sums[t+1], within each episode.
-
-    `later` keeps sums[t+1], because a loop that read and wrote one table would not be vectorised.
-    """
+    """sums[t] = r[t] + γ V'[t] - V[t] + γ decay sums[t+1], within each episode."""
     steps, width = rewards.shape
     for done in range(steps):
         # LLVM leaves the inner loop scalar if it can see that the outer one walks backwards.
         t = (-1 - done) % steps
         cut = (t == steps - 1) | (decay == 0)
         value, next_value = values[t % len(values)], next_values[t % len(next_values)]
-        reward, discount, row = rewards[t], gamma[t % len(gamma)], sums[t]
+        reward, discount = rewards[t], gamma[t % len(gamma)]
+        row, later = sums[t], sums[min(t + 1, steps - 1)]
         stopped, cut_short = terminated[t], truncated[t]
         for n in range(width):
             # Selecting, where a product with zero would let a NaN through.
@@ -203,7 +200,7 @@ def _sum_errors(
             bootstrapped = own + discount[n] * next_value[n]
             error = own if stopped[n] else bootstrapped
             continued = error + discount[n] * decay * later[n]
-            row[n] = later[n] = error if cut | stopped[n] | cut_short[n] else continued
+            row[n] = error if cut | stopped[n] | cut_short[n] else continued
 
 
 def _is_tensor(data: Any) -> bool:
