@@ -10,7 +10,8 @@ import trimtab
 
 SOURCE = Path(trimtab.__file__).parent
 LAYERS = [
-    *("errors", "seeding", "settings", "storage", "functional", "spaces", "compute", "metrics", "envs"),
+    *("errors", "seeding", "settings", "migrations", "storage", "functional", "spaces", "compute"),
+    *("metrics", "envs"),
     *("policies", "replay", "collect", "algorithms", "training", "experiments", "execution", "cli"),
 ]
 PUBLIC = {

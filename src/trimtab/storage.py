@@ -13,8 +13,8 @@ import safetensors
 import safetensors.numpy
 
 from trimtab.errors import TrimtabError
+from trimtab.migrations import FORMAT, migrated
 
-FORMAT = 1
 PARTIAL_SUFFIX = ".partial"
 
 
@@ -73,7 +73,7 @@ def load_tree(path: Path) -> Any:
         raise DamagedFile(f"{path} is damaged or is not a trimtab file ({error}).") from error
     if not intact:
         raise DamagedFile(f"{path} is damaged: its checksum does not match.")
-    return _join(json.loads(metadata["json"]), arrays)
+    return migrated(_join(json.loads(metadata["json"]), arrays), int(metadata["format"]))
 
 
 def check_storable(tree: Any, name: str) -> None:

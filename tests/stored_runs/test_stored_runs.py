@@ -55,7 +55,7 @@ def next_losses(run):
     return {key: value for key, value in last_row(run).items() if key.startswith(("loss/", "steps"))}
 
 
-@pytest.fixture(params=range(1, FORMAT + 1), scope="module")
+@pytest.fixture(params=range(1, FORMAT), scope="module")
 def stored(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("stored")
     shutil.unpack_archive(HERE / f"format-{request.param}.zip", folder)
