@@ -1,0 +1,99 @@
+"""The public surface, as one fact for each line. To pin a release:
+
+python tests/released/surface.py > tests/released/surface-VERSION.txt
+"""
+
+import importlib
+import inspect
+import pkgutil
+import re
+
+import pydantic
+import typer
+
+import trimtab
+from trimtab.cli.app import app
+from trimtab.envs.rollout import Rollout
+from trimtab.training.config import RunConfig
+
+SPECIAL_METHODS = {"__len__", "__iter__", "__getitem__", "__enter__", "__exit__", "__call__"}
+
+
+def shown(value):
+    return re.sub(r" at 0x\w+", "", repr(value))
+
+
+def function_facts(name, function):
+    """A new argument adds lines and changes none, unless it displaces an old one or is required."""
+    parameters = [p for p in inspect.signature(function).parameters.values() if p.name not in ("self", "cls")]
+    variable = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    required = [p.name for p in parameters if p.default is p.empty and p.kind not in variable]
+    yield f"{name}() requires {required}"
+    for position, parameter in enumerate(parameters):
+        if parameter.kind in variable:
+            yield f"{name}() takes any {parameter.kind.description}"
+            continue
+        if parameter.kind is not parameter.KEYWORD_ONLY:
+            yield f"{name}({parameter.name}) is at {position}"
+        if parameter.kind is not parameter.POSITIONAL_ONLY:
+            default = "" if parameter.default is parameter.empty else f"={shown(parameter.default)}"
+            yield f"{name}({parameter.name}{default})"
+
+
+def settings_facts(name, model):
+    yield f"{name} requires {[key for key, field in model.model_fields.items() if field.is_required()]}"
+    for key, field in model.model_fields.items():
+        default = "" if field.is_required() else f"={shown(field.get_default(call_default_factory=True))}"
+        yield f"{name}({key}{default})"
+
+
+def class_facts(name, kind):
+    fields = getattr(kind, "model_fields", {})
+    if issubclass(kind, pydantic.BaseModel):
+        yield from settings_facts(name, kind)
+    for base in kind.__mro__[1:]:
+        if base.__name__ in trimtab.__all__ or base.__name__ in ("Module", "Exception"):
+            yield f"{name} is a {base.__name__}"
+    own = [base for base in kind.__mro__ if base.__module__.startswith("trimtab")]
+    for member in sorted({member for base in own for member in vars(base)} - set(fields)):
+        if member == "__init__":
+            yield from function_facts(name, kind.__init__)
+        elif member in SPECIAL_METHODS or not member.startswith(("_", "model_")):
+            if inspect.isroutine(value := getattr(kind, member)) and callable(value):
+                yield from function_facts(f"{name}.{member}", value)
+            else:
+                yield f"{name}.{member}"
+    yield from (f"{name}.{field}" for field in getattr(kind, "__dataclass_fields__", ()))
+
+
+def command_facts(name, command):
+    yield f"{name} requires {[parameter.name for parameter in command.params if parameter.required]}"
+    arguments = [parameter for parameter in command.params if parameter.param_type_name == "argument"]
+    for parameter in command.params:
+        if parameter in arguments:
+            yield f"{name} {parameter.name.upper()} is at {arguments.index(parameter)}"
+            continue
+        takes = "nothing" if parameter.is_flag else "values" if parameter.multiple else "a value"
+        for flag in parameter.opts + parameter.secondary_opts:
+            yield f"{name} {flag} takes {takes}, by default {shown(parameter.default)}"
+    for word, subcommand in getattr(command, "commands", {}).items():
+        yield from command_facts(f"{name} {word}", subcommand)
+
+
+def facts():
+    packages = [module.name for module in pkgutil.walk_packages(trimtab.__path__, "trimtab.") if module.ispkg]
+    for package in map(importlib.import_module, ["trimtab", *packages]):
+        for public in package.__all__:
+            name, value = f"{package.__name__}.{public}", getattr(package, public)
+            yield name
+            yield from (class_facts if inspect.isclass(value) else function_facts)(name, value)
+    # Callbacks and learners are handed a rollout, but never make one.
+    yield from (
+        fact for fact in class_facts("rollout", Rollout) if not re.match(r"rollout(\(|.side_by)", fact)
+    )
+    yield from settings_facts("trainer settings", RunConfig)
+    yield from command_facts("$ trimtab", typer.main.get_command(app))
+
+
+if __name__ == "__main__":
+    print("\n".join(dict.fromkeys(facts())))

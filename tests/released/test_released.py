@@ -1,0 +1,41 @@
+"""Programs written against a release keep working. What is pinned in this folder never changes."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+from released import surface
+
+HERE = Path(__file__).parent
+
+
+@pytest.mark.parametrize("pinned", sorted(HERE.glob("surface-*.txt")), ids=lambda path: path.stem)
+def test_no_name_argument_setting_or_flag_is_gone_or_changed(pinned):
+    present = set(surface.facts())
+    assert [fact for fact in pinned.read_text("utf-8").splitlines() if fact not in present] == []
+
+
+@pytest.mark.parametrize(
+    ("later", "compatible"),
+    [
+        (lambda a, b=1, d=3, *, c=2, e=4: None, True),
+        (lambda a, b=1, c=2: None, True),
+        (lambda a, d=3, b=1, *, c=2: None, False),
+        (lambda a, b=1, *, c=2, d: None, False),
+        (lambda a, b=5, *, c=2: None, False),
+        (lambda a, *, b=1, c=2: None, False),
+        (lambda z, b=1, *, c=2: None, False),
+        (lambda a, b=1: None, False),
+    ],
+)
+def test_only_additions_pass(later, compatible):
+    pinned = set(surface.function_facts("f", lambda a, b=1, *, c=2: None))
+    assert (pinned <= set(surface.function_facts("f", later))) == compatible
+
+
+@pytest.mark.parametrize(
+    "example", sorted(HERE.glob("examples/*/*.py")), ids=lambda path: f"{path.parent.name}-{path.stem}"
+)
+def test_the_released_manuals_examples_run(example, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(example), run_name="__main__")
