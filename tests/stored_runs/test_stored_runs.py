@@ -1,146 +1,156 @@
-"""What users stored with any release still opens whole.
+"""What users stored with any release still opens whole. `make_archive.py` adds an archive."""
 
-`python tests/stored_runs/test_stored_runs.py` adds the archive of the present format. Old ones never change.
-"""
-
+import functools
 import json
+import re
 import shutil
-import tempfile
 from pathlib import Path
 
-import gymnasium as gym
 import numpy as np
 import pytest
+from stored_runs import observing
 
 import trimtab as tt
-from trimtab import experiments
-from trimtab.algorithms import registry
-from trimtab.execution import ExecutionProblem, synthetic_bars
-from trimtab.execution.runs import load_agent, train_agent
-from trimtab.storage import FORMAT
-from trimtab.training.config import RunConfig, read_toml
+from trimtab import experiments, migrations, storage
+from trimtab.execution.runs import load_agent
 
 HERE = Path(__file__).parent
-TINY = {
-    **{"hidden": (4,), "memory_size": 3, "rollout_steps": 16, "epochs": 1, "updates_per_iteration": 4},
-    **{"batch_size": 8, "learning_starts": 8, "buffer_size": 48, "prioritized": True, "critics": 2},
-    "learning_rate": tt.Linear(1e-2, 1e-3, 1000),
+RECORDS = {
+    path.stem: json.loads(path.with_suffix(".json").read_text()) for path in sorted(HERE.glob("*.zip"))
 }
-WITH_BOXES = {"sac", "td3", "ddpg", "redq", "cql"}
 
 
-def behaviour(policy, env):
-    """Its actions on three observations in a row, and the sum of its weights."""
-    observation, _ = gym.make(env).reset(seed=0)
-    policy.reset()
-    actions = [np.asarray(policy.act(observation * scale)).tolist() for scale in (1, -3, 9)]
-    sums = [tensor.double().sum().item() for tensor in policy.parameters()]
-    return [*np.ravel(actions).tolist(), sum(sums)]
+def entries(kind):
+    return [(archive, name) for archive, record in RECORDS.items() for name in record if kind in record[name]]
 
 
-def last_row(run):
-    return json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
+@pytest.fixture(scope="module")
+def unpacked(tmp_path_factory):
+    @functools.cache
+    def unpack(archive):
+        folder = tmp_path_factory.mktemp(archive)
+        shutil.unpack_archive(HERE / f"{archive}.zip", folder)
+        return folder
+
+    return unpack
 
 
-def resumed(run):
-    config = RunConfig.from_dict(read_toml(run / "config.toml"))
-    data = {"dataset": run.parent / f"{config.env}.npz"} if config.dataset else {}
-    return tt.Trainer.from_config(config, run_dir=run, resume=True, **data)
+@pytest.fixture
+def difference(unpacked):
+    def compare(archive, name, kind):
+        observed = getattr(observing, kind)(unpacked(archive) / name)
+        try:
+            return observing.first_difference(observed, RECORDS[archive][name][kind])
+        finally:
+            observed.close()
+
+    return compare
 
 
-def next_losses(run):
-    """One more iteration's losses depend on all that was stored: optimisers, replay, episodes, streams."""
-    with resumed(run) as trainer:
-        trainer.fit(iterations=trainer.iteration + 1)
-    return {key: value for key, value in last_row(run).items() if key.startswith(("loss/", "steps"))}
+@pytest.mark.parametrize(("archive", "name"), entries("policies"))
+def test_policies_act_as_they_did(archive, name, difference):
+    assert difference(archive, name, "policies") is None
 
 
-@pytest.fixture(params=range(1, FORMAT), scope="module")
-def stored(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("stored")
-    shutil.unpack_archive(HERE / f"format-{request.param}.zip", folder)
-    return folder, json.loads((folder / "expected.json").read_text())
+@pytest.mark.parametrize(("archive", "name"), entries("future"))
+def test_runs_go_on_as_they_would_have(archive, name, difference):
+    assert difference(archive, name, "future") is None
 
 
-def test_policies_act_as_they_did(stored):
-    folder, expected = stored
-    for name, run in expected["runs"].items():
-        for source in (
-            folder / name / "policy.safetensors",
-            folder / name / "checkpoints/00000004.safetensors",
-        ):
-            assert behaviour(tt.load_policy(source), run["env"]) == pytest.approx(run["behaviour"], abs=1e-4)
+@pytest.mark.parametrize(("archive", "name"), entries("batches"))
+def test_buffers_draw_what_they_would_have(archive, name, difference):
+    assert difference(archive, name, "batches") is None
 
 
-def test_runs_go_on_as_they_would_have(stored, tmp_path):
-    folder, expected = stored
-    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
-    for name, run in expected["runs"].items():
-        assert next_losses(tmp_path / name) == pytest.approx(run["next"], rel=1e-2, abs=1e-3), name
-
-
-def test_a_sweep_reports_its_scores(stored):
-    folder, expected = stored
+@pytest.mark.parametrize("archive", [archive for archive in RECORDS if "part" not in archive])
+def test_a_sweep_and_an_execution_run_report_as_they_did(archive, unpacked):
+    folder = unpacked(archive)
+    expected = json.loads((folder / "expected.json").read_text())
     (result,) = experiments.report(folder / "sweep", quiet=True)
     assert list(result.scores.values()) == expected["scores"]
-
-
-def test_an_execution_run_backtests_as_it_did(stored):
-    folder, expected = stored
     problem, policy = load_agent(folder / "execution")
     assert problem.backtest(policy).summary()["agent_cost_bp"] == pytest.approx(expected["cost"])
 
 
-def store_run(folder, name):
-    env, kind = "Pendulum-v1" if name in WITH_BOXES else "CartPole-v1", registry.algorithm_class(name)
-    settings = TINY | ({"memory": "lstm"} if name == "ppo" else {})
-    algorithm = kind(**{key: value for key, value in settings.items() if key in kind.model_fields})
-    options = {"compile": "off", "progress": False, "num_envs": 2, "keep_checkpoints": 1}
-    if name in ("bc", "cql", "iql"):
-        options["dataset"] = f"{env}.npz"
-    if name in ("ppo", "dqn"):
-        options |= {"transforms": [tt.FrameStack(2), tt.PreviousAction()], "writers": ["csv"]}
-        options |= {"validate_every": 2, "validation_episodes": 1, "callbacks": [tt.EarlyStopping()]}
-    with tt.Trainer(env, algorithm, run_dir=folder / name, **options) as trainer:
-        return {"env": env, "behaviour": behaviour(trainer.fit(iterations=4).policy, env)}
+# These are paths in files of format 1, so no change of the code can outdate them.
+ADAM = ["adam.first", "adam.second", "adam.count"]
+SCALING = [
+    "discounted",
+    "returns.count",
+    "returns.mean",
+    "returns.m2",
+]  # The deviation is derived from these.
+CRITICS = [
+    "critics",
+    "target_critics",
+    *(f"{owner}_{part}" for owner in ("actor", "critic") for part in ADAM),
+]
+TEMPERATURE = ["temperature.log_value", *(f"temperature.{part}" for part in ADAM)]
+HELD = ["held/observation", "held/#reward", "held/#valid"]
+REPLAY = ["sampler/weights", "^steps/rewards", "^actions", "^frames"]
+EPISODES = ["envs/episodes", "recordings/0/chunks", "recordings/0/digests", "0/returns", "0/lengths"]
+PARTS = {
+    ("format-1", "ppo"): [
+        *(*ADAM, *SCALING, *EPISODES, "weights/network.actor", "weights/network.critic"),
+        *("0/current/observation", "current/#memory", "current/previous_action", "past/0/observation"),
+        *(f"weights/transforms.*{part}" for part in ("count", "mean", "m2", "inverse_std")),
+        *("training/steps", "training/episodes", "^iteration", "^seconds", "metrics/flushed"),
+        *("JsonLinesWriter", "CsvWriter"),
+    ],
+    ("format-1", "a2c"): ADAM + SCALING,
+    ("format-1", "reinforce"): [*ADAM, *SCALING, *HELD, "held/#sample", "learner/used"],
+    ("format-1", "sarsa"): ADAM + SCALING + HELD,
+    ("format-1", "impala"): ADAM + SCALING,
+    ("format-1", "dqn"): [*ADAM, *REPLAY, "tensors/target", "policy/exploration"],
+    ("format-1", "ddpg"): [*CRITICS, "target_actor"],
+    ("format-1", "td3"): [*CRITICS, "target_actor"],
+    ("format-1", "sac"): CRITICS + TEMPERATURE + REPLAY,
+    ("format-1", "bc"): [*ADAM, "training/steps"],
+    ("format-1", "cql"): CRITICS + TEMPERATURE,
+    ("format-1", "iql"): ["critics", "target_critics", *ADAM, *(f"critic_{part}" for part in ADAM)],
+    ("format-1-part-2", "fused"): ADAM + SCALING,
+    ("format-1-part-2", "workers"): ["workers/1/envs/episodes", "workers/1/returns"],
+    ("format-1-part-2", "workers-replay"): ["^steps/marks"],
+    ("format-1-part-2", "redq-brief"): CRITICS + TEMPERATURE,
+    ("format-1-part-2", "scenarios"): ["envs/episodes", "^(best|score)"],
+    ("format-1-part-2", "own-state"): ["kl_coef", "state/wear", "generator/state/state"],
+    ("format-1-part-2", "callbacks"): [
+        *("Tally 1/left", "1/best$", "1/failures", "1/best_weights", "1/latest_weights"),
+        *("series/tally/sum/value", "series/tally/ema/value", "series/tally/window/values"),
+    ],
+    ("format-1-part-2", "network-frozen"): ADAM,
+    ("format-1-part-2", "discrete-sac"): [*CRITICS, *TEMPERATURE, "^frames/#mask", "^finals/observation"],
+    ("format-1-part-2", "own-algorithm"): ADAM,
+}
 
 
-def store(folder):
-    rng = np.random.default_rng(0)
-    for env in map(gym.make, ("CartPole-v1", "Pendulum-v1")):
-        np.savez(
-            f"{env.spec.id}.npz",
-            observations=rng.uniform(-0.3, 0.3, (32, *env.observation_space.shape)),
-            actions=[env.action_space.sample() for _ in range(32)],
-            rewards=rng.random(32),
-            terminated=rng.random(32) < 0.2,
-        )
-    expected = {"runs": {name: store_run(folder, name) for name in registry.ALGORITHMS}}
-    with tempfile.TemporaryDirectory() as copy:
-        shutil.copytree(folder, copy, dirs_exist_ok=True)
-        for name, run in expected["runs"].items():
-            run["next"] = next_losses(Path(copy, name))
-
-    plan = {"env": "CartPole-v1", "steps": 1, "compile": "off", "algorithm": tt.A2C(hidden=(4,))}
-    (result,) = experiments.sweep(plan | {"sweep": {"seeds": 2, "episodes": 2}}, folder / "sweep")
-    expected["scores"] = list(result.scores.values())
-    (folder / "sweep/report.html").unlink()
-
-    problem = ExecutionProblem.from_bars(
-        synthetic_bars(days=26), val_from="2024-01-31", test_from="2024-02-02"
-    )
-    train_agent(problem, folder / "execution", steps=1, compile="off", validate_every=1, num_envs=1)
-    shutil.rmtree(folder / "execution/checkpoints")  # They are large, and the other runs cover them.
-    (folder / "execution/policy.safetensors").unlink()
-    expected["cost"] = problem.backtest(load_agent(folder / "execution")[1]).summary()["agent_cost_bp"]
-    (folder / "expected.json").write_text(json.dumps(expected, indent=1))
+def wiped(node, pattern, hits, path=""):
+    """The tree with zeros for the numbers whose path matches."""
+    if isinstance(node, dict):
+        return {key: wiped(value, pattern, hits, f"{path}/{key}".lstrip("/")) for key, value in node.items()}
+    if isinstance(node, list):
+        return [wiped(item, pattern, hits, f"{path}/{index}") for index, item in enumerate(node)]
+    numeric = isinstance(node, np.ndarray | np.number | int | float)
+    if not numeric or path.startswith("config/") or not re.search(rf"(?<![a-z_]){pattern}", path):
+        return node
+    hits.append(path)
+    return np.zeros_like(node) if isinstance(node, np.ndarray) else type(node)(0)
 
 
-if __name__ == "__main__":
-    from contextlib import chdir
+@pytest.mark.parametrize(("archive", "name"), PARTS)
+def test_the_loss_of_any_stored_part_would_show(archive, name, difference, monkeypatch):
+    def shows(part):
+        hits = []
 
-    archive = HERE.absolute() / f"format-{FORMAT}"
-    assert not archive.with_suffix(".zip").exists(), "this format has its archive already"
-    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
-        store(Path(scratch))
-        shutil.make_archive(str(archive), "zip", scratch)
+        def lossy(tree, version):
+            return migrations.migrated(wiped(tree, part, hits) if version == 1 else tree, version)
+
+        monkeypatch.setattr(storage, "migrated", lossy)
+        try:
+            found = difference(archive, name, "future") or difference(archive, name, "policies")
+        except tt.TrimtabError as error:
+            found = error
+        assert hits, f"nothing is stored under {part}"
+        return found
+
+    assert [part for part in PARTS[archive, name] if not shows(part)] == []

@@ -1,0 +1,220 @@
+"""The scripts behind the archived runs. Add cases, but change none: the archives rest on them."""
+
+from dataclasses import dataclass, field
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Discrete
+from stored_runs.q_learning import QLearning
+from torch import nn
+
+import trimtab as tt
+
+TINY = {
+    **{"hidden": (4,), "memory_size": 3, "rollout_steps": 16, "epochs": 1, "updates_per_iteration": 4},
+    **{"batch_size": 8, "learning_starts": 8, "buffer_size": 48, "prioritized": True, "critics": 2},
+    "learning_rate": tt.Linear(1e-2, 1e-3, 1000),
+}
+
+
+@dataclass
+class Case:
+    task: object
+    kind: type
+    settings: dict = field(default_factory=dict)
+    options: object = dict
+    """Makes the trainer's arguments, as transforms and callbacks serve one run each."""
+    resume_with: dict = field(default_factory=dict)
+    loads: bool = True
+    """Whether every release can load the policy without its run."""
+    further: int = 3
+    """How many more iterations are compared. Over hundreds of updates, rounding errors grow."""
+
+    def trainer(self, run_dir, **changes):
+        tiny = {key: value for key, value in TINY.items() if key in self.kind.model_fields}
+        options = {"compile": "off", "progress": False, "num_envs": 2, "keep_checkpoints": 1}
+        if self.kind in (tt.BC, tt.CQL, tt.IQL):
+            options["dataset"] = str(run_dir.parent / f"{self.task}.npz")
+        options |= self.options() | changes
+        return tt.Trainer(self.task, self.kind(**tiny | self.settings), run_dir=run_dir, **options)
+
+    def policy(self, source, **arguments):
+        own = [part for part in self.options().get("transforms", ()) if isinstance(part, Squares)]
+        return tt.load_policy(source, network=self.settings.get("network"), transforms=own, **arguments)
+
+    def env(self):
+        make = self.task.make_env if isinstance(self.task, tt.Task) else self.task
+        return tt.make_env(make) if isinstance(make, str) else make()
+
+
+class Blots(gym.Env):
+    """Mostly dark, so that it packs small. Its arithmetic is the same on every processor."""
+
+    def __init__(self, shape=(3,), dtype=np.float32, choices=None, masked=False):
+        self.observation_space = Box(0, 255, shape, dtype)
+        self.action_space = Discrete(choices) if choices else Box(-1, 1, (1,))
+        self.masked = masked
+
+    def observe(self):
+        picture = np.zeros(self.observation_space.shape, self.observation_space.dtype)
+        self.shown = self.np_random.integers(1, 256 if picture.ndim > 1 else 4, 12)
+        picture.flat[self.np_random.integers(picture.size, size=12)] = self.shown
+        info = {"log": {"brightest": int(self.shown.max())}}
+        if self.masked:
+            info["action_mask"] = np.arange(self.action_space.n) != self.shown[1] % self.action_space.n
+        return picture, info
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.left = (options or {}).get("scenario", int(self.np_random.integers(5, 14)))
+        return self.observe()
+
+    def step(self, action):
+        self.left -= 1
+        reward = float(np.sum(action)) * int(self.shown[0] % 3 - 1) + self.left / 8
+        over, (picture, info) = self.left == 0, self.observe()
+        return picture, reward, bool(over and self.shown[2] % 2), bool(over and not self.shown[2] % 2), info
+
+
+class Wearing(Blots):
+    """Has state that outlives an episode."""
+
+    wear = 0
+
+    def step(self, action):
+        self.wear += 1
+        picture, reward, *rest = super().step(action)
+        return picture, reward - self.wear / 64, *rest
+
+    def state_dict(self):
+        return {"wear": self.wear, "left": getattr(self, "left", 0), "shown": getattr(self, "shown", None)}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+class Tally(tt.Callback):
+    left = 100
+
+    def on_train_end(self, trainer):
+        self.left -= 1
+        trainer.metrics.log("tally/left", self.left, "last")
+        trainer.metrics.log("tally/sum", self.left, "lifetime_sum")
+        trainer.metrics.log("tally/ema", self.left, "ema")
+        trainer.metrics.log("tally/window", self.left, window=4)
+
+    def state_dict(self):
+        return {"left": self.left}
+
+    def load_state_dict(self, state):
+        self.left = state["left"]
+
+
+class Squares(tt.Transform):
+    def output_space(self, fields):
+        return fields | {"squares": Box(0, float("inf"), fields["observation"].shape)}
+
+    def forward(self, fields):
+        return fields | {"squares": fields["observation"] ** 2}
+
+
+def layered(space):
+    return nn.Sequential(nn.Linear(space.shape[0], 4), nn.LayerNorm(4), nn.Tanh(), nn.Linear(4, 4), nn.Tanh())
+
+
+def partly_frozen(space):
+    network = layered(space)
+    network[0].requires_grad_(False)
+    return network
+
+
+def convolutional(space):
+    return nn.Sequential(nn.Conv2d(space.shape[0], 2, 5, 3), nn.Tanh(), nn.Flatten())
+
+
+class Projected(nn.Module):
+    """Its projection is neither a parameter nor a buffer."""
+
+    def __init__(self, space, random=False):
+        super().__init__()
+        size = space.shape[0]
+        self.projection = torch.randn(size, 4) if random else torch.arange(size * 4.0).view(size, 4) % 5 - 2
+        self.layer = nn.Linear(4, 4)
+
+    def forward(self, observations):
+        return self.layer(observations @ self.projection).tanh()
+
+
+def with_history():
+    options = {"transforms": [tt.FrameStack(2), tt.PreviousAction()], "writers": ["csv"]}
+    return options | {"validate_every": 2, "validation_episodes": 1, "callbacks": [tt.EarlyStopping()]}
+
+
+def with_callbacks():
+    return {"callbacks": [Tally(), tt.EarlyStopping("tally/left", patience=5, restore_best=True)]}
+
+
+def stacked():
+    return {"transforms": [tt.FrameStack(2)]}
+
+
+def given(**options):
+    return lambda: dict(options)
+
+
+POLE, PENDULUM = "CartPole-v1", "Pendulum-v1"
+BRIEF = {"updates_per_step": 0.25}
+MASKED = partial(Blots, choices=3, masked=True)
+CASES = {
+    "ppo": Case(POLE, tt.PPO, {"memory": "lstm"}, with_history),
+    "a2c": Case(POLE, tt.A2C),
+    "reinforce": Case(POLE, tt.Reinforce),
+    "sarsa": Case(POLE, tt.SARSA),
+    "impala": Case(POLE, tt.IMPALA),
+    "dqn": Case(POLE, tt.DQN, {}, with_history),
+    "ddpg": Case(PENDULUM, tt.DDPG),
+    "td3": Case(PENDULUM, tt.TD3),
+    "sac": Case(PENDULUM, tt.SAC),
+    "redq": Case(PENDULUM, tt.REDQ, further=0),
+    "bc": Case(POLE, tt.BC),
+    "cql": Case(PENDULUM, tt.CQL),
+    "iql": Case(POLE, tt.IQL),
+    "fused": Case(POLE, tt.PPO, {"epochs": 2, "minibatch_size": 16}, given(compile="on")),
+    "fused-boxes": Case("trimtab/Pendulum-v1", tt.PPO, {"epochs": 2}, given(compile="on")),
+    "compiled": Case(POLE, tt.A2C, {}, given(compile="on")),
+    "compiled-replay": Case(Blots, tt.SAC, BRIEF, given(compile="on"), resume_with={"compile": "off"}),
+    "workers": Case(POLE, tt.PPO, {}, given(workers=2, num_envs=4), resume_with={"backend": "inline"}),
+    "workers-replay": Case(Blots, tt.TD3, BRIEF | {"n_step": 3}, given(workers=2, backend="inline")),
+    "workers-lagging": Case(Blots, tt.IMPALA, {}, given(workers=2, backend="inline")),
+    "scenarios": Case(tt.Task(Blots, train=range(5, 12), val=[4, 6]), tt.PPO, {}, given(validate_every=1)),
+    "own-state": Case(Wearing, tt.PPO, {"adaptive_kl": 1e-3, "epochs": 3}),
+    "callbacks": Case(Blots, tt.A2C, {}, with_callbacks),
+    "transform": Case(Blots, tt.PPO, {}, lambda: {"transforms": [tt.FrameStack(2), Squares()]}),
+    "image-first": Case(partial(Blots, (3, 8, 9), np.uint8), tt.PPO),
+    "image-last": Case(partial(Blots, (8, 9, 3), np.uint8), tt.PPO),
+    "image-grey": Case(partial(Blots, (8, 9), np.uint8), tt.A2C),
+    "image-floats": Case(partial(Blots, (2, 8, 9)), tt.PPO),
+    "image-12-channels": Case(partial(Blots, (8, 9, 12), np.uint8), tt.PPO),
+    "image-stack": Case(partial(Blots, (8, 9, 3), np.uint8), tt.PPO, {}, stacked),
+    "image-stack-replay": Case(partial(Blots, (8, 9), np.uint8, 3), tt.DQN, {}, stacked),
+    "image-network": Case(partial(Blots, (8, 9, 12), np.uint8), tt.SAC, BRIEF | {"network": convolutional}),
+    "network": Case(Blots, tt.PPO, {"network": layered, "memory": "gru"}),
+    "network-frozen": Case(Blots, tt.PPO, {"network": partly_frozen, "weight_decay": 0.1}),
+    "network-frozen-replay": Case(Blots, tt.SAC, BRIEF | {"network": partly_frozen}),
+    "network-tensor": Case(Blots, tt.PPO, {"network": Projected}),
+    "network-random-tensor": Case(Blots, tt.PPO, {"network": partial(Projected, random=True)}, loads=False),
+    "redq-brief": Case(Blots, tt.REDQ, {"updates_per_step": 0.5, "critics": 3}),
+    "discrete-sac": Case(MASKED, tt.SAC, BRIEF),
+    "discrete-cql": Case(POLE, tt.CQL),
+    "boxes-iql": Case(PENDULUM, tt.IQL),
+    "masks": Case(MASKED, tt.PPO),
+    "masks-held": Case(MASKED, tt.Reinforce),
+    "masks-replay": Case(
+        MASKED,
+        tt.DQN,
+        {"dueling": True, "target_update_every": 7, "prioritized": False, "normalize_observations": True},
+    ),
+    "own-algorithm": Case(POLE, QLearning),
+}
