@@ -1,6 +1,6 @@
 """Kill training runs with SIGKILL again and again, then compare each with a run that was left alone.
 
-    python benchmarks/kills.py [--kills 100] [--envs CartPole-v1 ...] [--paths fused compiled eager]
+    python benchmarks/kills.py [--kills 100] [--envs CartPole-v1 ...] [--paths fused ...] [--algos ppo sac]
 
 Every life of a run is a new process. The exit status is 1 if anything differs or is lost.
 """
@@ -25,6 +25,7 @@ from trimtab.storage import load_tree
 
 # The fused kernels have no ELU, so that network goes to the compiler.
 PATHS = {"fused": ("on", "tanh"), "compiled": ("on", "elu"), "eager": ("off", "tanh")}
+ALGOS = {"ppo": list(PATHS), "sac": ["compiled", "eager"]}
 MOMENTS = ("training", "saving", "resuming", "compiling")
 CYCLE = ("saving", "training", "training", "saving", "resuming", "training", "saving", "training")
 FILE_CALLS = {"open", "write", "flush", "fsync", "replace", "unlink"}
@@ -32,7 +33,18 @@ EXPECTED_NOTICES = ("Compiling the", "WARNING: compiler attribute")
 ENDLESS = 10_000
 
 
-def live(env, path, run_dir, iterations, checkpoint_every=None, die_at=None):
+def algorithm_for(algo, activation):
+    import trimtab as tt
+
+    shared = {"activation": activation, "learning_rate": tt.Linear(1e-3, 0, 50_000)}
+    if algo == "ppo":
+        return tt.PPO(rollout_steps=48, epochs=2, **shared)
+    # The buffer wraps every few iterations, so that saves also delete replay files.
+    replay = {"buffer_size": 400, "learning_starts": 64, "prioritized": True, "n_step": 3}
+    return tt.SAC(rollout_steps=24, hidden=(32,), batch_size=32, updates_per_step=0.1, **replay, **shared)
+
+
+def live(env, algo, path, run_dir, iterations, checkpoint_every=None, die_at=None):
     """One life of a run. It tells its parent how far it is on standard output."""
     import trimtab as tt
     from trimtab.training.checkpoints import Checkpoints
@@ -53,9 +65,7 @@ def live(env, path, run_dir, iterations, checkpoint_every=None, die_at=None):
                 os.kill(os.getpid(), signal.SIGKILL)
 
     compile, activation = PATHS[path]
-    algorithm = tt.PPO(
-        rollout_steps=48, epochs=2, activation=activation, learning_rate=tt.Linear(1e-3, 0, 50_000)
-    )
+    algorithm = algorithm_for(algo, activation)
     settings = {"validate_every": 8, "validation_episodes": 1, "writers": ["csv"], "progress": False}
     settings |= {"checkpoint_every": checkpoint_every, "callbacks": [Announce()], "compile": compile}
     print("resuming", flush=True)
@@ -66,10 +76,11 @@ def live(env, path, run_dir, iterations, checkpoint_every=None, die_at=None):
 
 
 class Run:
-    def __init__(self, env, path, folder, cache=None, checkpoint_every=None):
+    def __init__(self, env, algo, path, folder, cache=None, checkpoint_every=None):
         self.folder, self.cache = folder, cache
         self.arguments = {
             "env": env,
+            "algo": algo,
             "path": path,
             "run_dir": str(folder),
             "checkpoint_every": checkpoint_every,
@@ -158,6 +169,9 @@ class Run:
         self.require(state["paths"]["update"] == self.arguments["path"], f"its paths were {state['paths']}")
         with open(self.folder / "metrics.jsonl") as lines, open(self.folder / "metrics.csv") as table:
             rows = {"jsonl": [json.loads(line) for line in lines], "csv": list(csv.DictReader(table))}
+        # How replay is cut into files depends on when it was saved. What it holds shows in the updates.
+        del state["learner"]["files"]
+        state["learner"].get("replay", {}).pop("segments", None)
         kept = {name: state[name] for name in ("policy", "learner", "training", "metrics", "best")}
         return dict(leaves(kept | rows | {"best policy": load_tree(self.folder / "best.safetensors")}))
 
@@ -172,10 +186,11 @@ def leaves(tree, name=""):
         yield name, tree.tobytes() if isinstance(tree, np.ndarray) else repr(tree).encode()
 
 
-def trial(env, path, kills, rng, folder):
+def trial(env, algo, path, kills, rng, folder):
     """Returns the kills by moment, the run's iterations, and the names of the values that differ."""
     cold_cache = folder / "cache" if path == "compiled" else None
-    killed, calm = Run(env, path, folder / "killed", cold_cache, 2), Run(env, path, folder / "calm")
+    killed = Run(env, algo, path, folder / "killed", cold_cache, 2)
+    calm = Run(env, algo, path, folder / "calm")
     moments = itertools.chain(["compiling"] * (kills // 3 if cold_cache else 0), itertools.cycle(CYCLE))
     met = Counter(killed.kill(moment, rng) for moment in itertools.islice(moments, kills))
     iterations = killed.saved() + 9
@@ -190,31 +205,31 @@ def main():
     parser.add_argument("--kills", type=int, default=100, help="in all, shared among the runs")
     parser.add_argument("--envs", nargs="+", default=["CartPole-v1", "HalfCheetah-v5"])
     parser.add_argument("--paths", nargs="+", default=list(PATHS), choices=PATHS)
+    parser.add_argument("--algos", nargs="+", default=list(ALGOS), choices=ALGOS)
     parser.add_argument("--seed", type=int, default=0, help="for the moments of the kills")
     parser.add_argument("--live", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.live:
         return live(**options.live)
 
-    runs, rng, failed = (
-        list(itertools.product(options.envs, options.paths)),
-        random.Random(options.seed),
-        False,
-    )
+    combinations = itertools.product(options.envs, options.algos, options.paths)
+    runs = [(env, algo, path) for env, algo, path in combinations if path in ALGOS[algo]]
+    rng, failed = random.Random(options.seed), False
     headings = [
         "Environment",
+        "Algorithm",
         "Path",
         *(f"Kills while {moment}" for moment in MOMENTS),
         "Iterations",
         "Result",
     ]
     print("| " + " | ".join(headings) + " |\n" + "|---" * len(headings) + "|")
-    for number, (env, path) in enumerate(runs):
+    for number, (env, algo, path) in enumerate(runs):
         kills = len(range(number, options.kills, len(runs)))
         with tempfile.TemporaryDirectory() as folder:
-            met, iterations, differing = trial(env, path, kills, rng, Path(folder))
+            met, iterations, differing = trial(env, algo, path, kills, rng, Path(folder))
         result = f"{len(differing)} values differ, first {differing[0]}" if differing else "identical"
-        cells = [env, path, *(met[moment] for moment in MOMENTS), iterations, result]
+        cells = [env, algo, path, *(met[moment] for moment in MOMENTS), iterations, result]
         print("| " + " | ".join(map(str, cells)) + " |", flush=True)
         failed |= bool(differing)
     sys.exit(int(failed))

@@ -58,11 +58,17 @@ def assert_goes_on(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("env", "path"), [("CartPole-v1", "fused"), ("CartPole-v1", "compiled"), ("HalfCheetah-v5", "eager")]
+    ("env", "algo", "path"),
+    [
+        ("CartPole-v1", "ppo", "fused"),
+        ("CartPole-v1", "ppo", "compiled"),
+        ("HalfCheetah-v5", "ppo", "eager"),
+        ("Pendulum-v1", "sac", "eager"),
+    ],
 )
-def test_a_run_that_is_killed_ends_bit_identical(env, path):
+def test_a_run_that_is_killed_ends_bit_identical(env, algo, path):
     script = TESTS.parent / "benchmarks" / "kills.py"
-    command = [sys.executable, script, "--kills", "3", "--envs", env, "--paths", path]
+    command = [sys.executable, script, "--kills", "3", "--envs", env, "--algos", algo, "--paths", path]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.endswith("| identical |\n")
@@ -130,11 +136,11 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(full_at, tmp_path, assert_g
 def test_a_newer_format_is_refused_by_name(tmp_path, monkeypatch):
     fitted(tmp_path, 1)
     with monkeypatch.context() as future:
-        future.setattr(storage, "FORMAT", 2)
+        future.setattr(storage, "FORMAT", storage.FORMAT + 1)
         fitted(tmp_path, 2)
     before = contents(tmp_path)
     for attempt in (lambda: fitted(tmp_path, 3), lambda: tt.load_policy(tmp_path)):
-        with pytest.raises(tt.TrimtabError, match="format version 2"):
+        with pytest.raises(tt.TrimtabError, match=f"format version {storage.FORMAT + 1}"):
             attempt()
     assert contents(tmp_path) == before
 
