@@ -10,7 +10,7 @@ import trimtab
 
 SOURCE = Path(trimtab.__file__).parent
 LAYERS = [
-    *("errors", "seeding", "settings", "migrations", "storage", "functional", "spaces", "compute"),
+    *("errors", "seeding", "settings", "migrations", "storage", "text", "functional", "spaces", "compute"),
     *("metrics", "envs"),
     *("policies", "replay", "collect", "algorithms", "training", "experiments", "execution", "cli"),
 ]

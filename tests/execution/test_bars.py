@@ -66,6 +66,7 @@ SAME_AS_CLEAN = {
     ),
     "resampled": CLEAN + "2024-01-15 14:40:00+00:00,,,,,0\n",
     "date and time apart": CLEAN.replace("timestamp", "date,time").replace("-15 ", "-15,"),
+    "filled with zeros": CLEAN + "2024-01-15 14:40:00+00:00,0,0,0,0.0,0\n",
     "zone in the header": CLEAN.replace("timestamp", "Gmt time").replace("+00:00", ""),
 }
 
@@ -88,6 +89,18 @@ def test_files_as_people_save_them(kind, save):
             "1/15/2024 2:30 PM UTC",
         ),
         *("20240115 093000", "202401150930", "20240115093000", "20240115T143000Z", "20240115 09:30:00 EST"),
+        *(
+            "2024/01/15 0930",
+            "15.01.2024 093000",
+            "20240115093000000",
+            "20240115 093000.000",
+            "1/15/2024 9:30 ET",
+        ),
+        *("2024-01-15 09:30 US/Eastern", "2024-01-15 09:30 AMERICA/NEW_YORK", "2024-01-15 09:30 Etc/GMT+5"),
+        *(
+            "2024-01-15T15:30+01:00[Europe/Paris]",
+            "Mon Jan 15 2024 08:30:00 GMT-0600 (Central Standard Time)",
+        ),
         *("1705329000", "1705329000000", "1705329000000000", "1705329000000000000", "1705329000.0"),
         *("45306.395833333", "45306,39583"),
     ],
@@ -248,3 +261,144 @@ def test_a_zone_that_the_file_states_is_never_overridden(tmp_path):
     assert describe_bars(path, timezone="America/New_York")["first"] == "2024-01-02T09:30:00-05:00"
     with pytest.raises(TrimtabError, match="other than UTC"):
         read_bars(path, timezone="UTC")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        stamped("20240115 08:30:00 US/Central"),
+        stamped("20240115 23:30:00 Japan"),
+        stamped("2024-01-15 09:30 Etc/GMT+5"),
+        stamped("2024-01-15 11:30 America/Argentina/Buenos_Aires"),
+        "Time (UTC+8);close;volume\n2024-01-15 22:30;1;1",
+        "Date [Europe/Paris];time;close;volume\n2024-01-15;15:30;1;1",
+        "time;tz;close;volume\n2024-01-15 20:00;Asia/Kolkata;1;1",
+    ],
+)
+def test_a_named_zone_needs_no_option(text, save):
+    assert read_bars(save(text))["time"][0] == EXPECTED[0][1]
+
+
+def test_each_row_has_its_own_zone(save):
+    path = save(stamped("2024-07-15 09:00 US/Central", "2024-07-15 13:00Z", "2024-07-15 11:00 US/Eastern"))
+    assert read_bars(path)["time"].dt.hour().to_list() == [13, 14, 15]
+
+
+def test_a_zones_letters_are_checked_against_the_option(save, caplog):
+    for text in (stamped("2024-01-15 09:30 EST"), "Time (ET);close;volume\n2024-01-15 09:30;1;1"):
+        with pytest.raises(TrimtabError, match=r"several zones.*--timezone"):
+            read_bars(save(text))
+        for zone in ("UTC", "America/Chicago"):
+            with pytest.raises(TrimtabError, match=f"other than {zone}"):
+                read_bars(save(text), timezone=zone)
+    repeated = save(stamped("2024-11-03 01:30 EDT", "2024-11-03 01:30 EST"))
+    assert read_bars(repeated, timezone="America/New_York")["time"].dt.hour().to_list() == [5, 6]
+    july = save(stamped("2024-07-15 09:30 EST"))
+    assert read_bars(july, timezone="Etc/GMT+5")["time"][0].hour == 14 and not caplog.text
+    assert read_bars(july, timezone="America/New_York")["time"][0].hour == 13
+    assert "says EST, but is read as EDT" in caplog.text
+
+
+ALL = "timestamp,open,high,low,close,volume"
+CHINESE = "时间,开盘,最高,最低,收盘,成交量"
+BY_TITLE = dict(zip(ALL.split(","), CHINESE.split(","), strict=True))
+WITH_OPTIONS = {
+    "titles": (CLEAN.replace(HEADER, CHINESE).encode("gbk"), {"columns": BY_TITLE, "encoding": "gbk"}),
+    "in order, under any header": (
+        ("六 1\n" + CLEAN.replace(HEADER, CHINESE)).encode("gbk"),
+        {"columns": ALL},
+    ),
+    "in order, with no header": ("\n".join(f"7,{row},x" for row in ROWS), {"columns": "_," + ALL}),
+    "in order, as a list": (CLEAN, {"columns": ALL.split(",")}),
+    "spaces": (CLEAN.replace(",", "  "), {"columns": ALL.replace("timestamp", "date,time")}),
+    "one title": (CLEAN.replace("volume", "Volume BTC"), {"columns": "volume=volume btc"}),
+    "one of two": (
+        "\n".join([HEADER.replace("close", "Close (Bid)") + ",Close (Ask)", *(f"{row},1" for row in ROWS)]),
+        {"columns": "close=Close (Bid)"},
+    ),
+    "over a known title": (
+        "\n".join([HEADER.replace("timestamp", "Beginn") + ",ts,stock", *(f"{row},1,2" for row in ROWS)]),
+        {"columns": "time=Beginn,symbol="},
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", WITH_OPTIONS)
+def test_any_columns_can_be_named(kind, save):
+    content, options = WITH_OPTIONS[kind]
+    assert read_bars(save(content), **options).rows() == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("text", "time_format"),
+    [
+        (stamped("2024年01月15日 09时30分"), "%Y年%m月%d日 %H时%M分"),
+        (stamped("2401150930"), "%y%m%d%H%M"),
+        (stamped("15JAN2024:15:30:00.000+0100"), "%d%b%Y:%H:%M:%S.%f%z"),
+        (stamped("Mon Jan 15 09:30:00 EST 2024"), "%a %b %d %H:%M:%S %Z %Y"),
+        (stamped("015/2024 2.30PM UTC"), "%j/%Y %I.%M%p %Z"),
+        ("date;time;close;volume\n15012024;9h30;1;1", "%d%m%Y %Hh%M"),
+        ("date;time;close;volume\n20240115;93000000;1;1", "%Y%m%d %H%M%S%f"),
+    ],
+)
+def test_any_stamp_can_be_described(text, time_format, save):
+    bars = read_bars(save(text), time_format=time_format, timezone="America/New_York")
+    assert bars["time"][0] == EXPECTED[0][1]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        (CLEAN.replace(HEADER, CHINESE), {}, "--columns.*--encoding"),
+        (CLEAN, {"columns": "clse=a"}, "cannot take 'clse'.*The names are"),
+        (CLEAN, {"columns": "date,close,close"}, "'close' twice"),
+        (CLEAN, {"columns": "date,close=a"}, "not both"),
+        (CLEAN, {"columns": "close=clse"}, "no 'clse' column.*Did you mean 'close'"),
+        (CLEAN, {"columns": ALL + ",symbol"}, "no row that fits --columns"),
+        (CLEAN.replace("12000", "many"), {"columns": ALL}, "line 2: volume 'many'"),
+        (CLEAN.replace("1003,800", "1003,8,000"), {"columns": ALL}, "line 3 has more than"),
+        (stamped("15 Jan 2024 9h30"), {}, "--time-format"),
+        (stamped("2024-01-15 09:30 Mars/Olympus"), {"timezone": "UTC"}, "no time zone"),
+        (CLEAN, {"time_format": "%Y-%m-%d"}, "line 2.*does not fit --time-format"),
+        (CLEAN, {"time_format": "%Y-%m-%d %H:%m"}, "does not fit"),
+        (stamped("09:30"), {"time_format": "%H:%M"}, "needs a year"),
+        (stamped("2024-01-15 2:30 PM"), {"time_format": "%Y-%m-%d %H:%M %p"}, "%I and %p"),
+        (CLEAN, {"encoding": "klingon"}, "is unknown"),
+        (b"\xff" + CLEAN.encode(), {"encoding": "utf-8"}, "is not in utf-8"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 45 else "",
+)
+def test_the_options_are_pointed_to_and_checked(content, options, message, save):
+    with pytest.raises(TrimtabError, match=message):
+        read_bars(save(content), **options)
+
+
+def test_an_assumed_encoding_is_named_where_it_matters(save, caplog):
+    read_bars(save(("数据来源\n" + CLEAN).encode("gbk")))
+    path = save("symbol,time,close,volume\n甲银行,2024-01-15 09:30Z,1,1".encode("gbk"))
+    assert read_bars(path, encoding="gbk")["symbol"][0] == "甲银行" and not caplog.text
+    read_bars(path)
+    assert "--encoding" in caplog.text
+
+
+def test_stamps_at_the_end_of_bars_of_several_lengths(save, tmp_path):
+    save(stamped(*(f"2024-01-15 09:{minute}Z" for minute in range(35, 60, 5))), "A.csv")
+    save(stamped(*(f"2024-01-15 09:{minute}:59.999Z" for minute in range(30, 34))), "B.csv")
+    firsts = read_bars(tmp_path, stamps="end").group_by("symbol").first()["time"]
+    assert firsts.to_list() == [dt.datetime(2024, 1, 15, 9, 30, tzinfo=dt.UTC)] * 2
+
+
+def test_dated_files_are_one_symbol_unless_they_overlap(save, tmp_path):
+    for name, dates in {
+        "ES_2023": ["2023-12-29"],
+        "ES_2024": ["2024-01-02"],
+        "EUR_01.01.2024-31.01.2024": ["2024-01-31"],
+        "EUR_01.02.2024-29.02.2024": ["2024-02-01"],
+        "CL_202403": ["2024-01-02", "2024-02-01"],
+        "CL_202406": ["2024-01-03", "2024-05-01"],
+        "SH_600000": ["2024-01-02"],
+        "SH_600001": ["2024-01-03"],
+    }.items():
+        save(stamped(*dates), f"{name}.csv")
+    symbols = describe_bars(tmp_path, timezone="UTC")["symbols"]
+    assert symbols == ["CL_202403", "CL_202406", "ES", "EUR", "SH_600000", "SH_600001"]

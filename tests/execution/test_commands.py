@@ -51,6 +51,20 @@ def test_bars_shows_how_a_file_was_understood(bars):
         run("synthetic", bars)
 
 
+def test_every_command_takes_the_reading_options(trained, tmp_path):
+    path = tmp_path / "file.csv"
+    options = ["--encoding", "cp1251", "--time-format", "%d%m%Y", "--columns"]
+    path.write_text("Код,День,Цена,Объём\nСбер,02052024,10,5\n", encoding="cp1251")
+    options_for_bars = [*options, "symbol,date,close,volume", "--timezone", "UTC"]
+    described = json.loads(run("bars", path, "--json", *options_for_bars))
+    assert (described["symbols"], described["first"][:10]) == (["Сбер"], "2024-05-02")
+    with pytest.raises(TrimtabError, match="no volume during"):
+        run(*training(path, tmp_path / "run", 1, *options_for_bars))
+    path.write_text("symbol,День,side,quantity\nSYNTHETIC_1,02052024,buy,5\n", encoding="cp1251")
+    run("backtest", trained, "--orders", path, "--out", tmp_path, *options, "date=День")
+    assert "SYNTHETIC_1,2024-05-02,buy,5" in (tmp_path / "backtest-file.csv").read_text()
+
+
 def test_the_agent_learns_to_trade_at_midday(trained):
     problem, policy = load_agent(trained)
     backtest = problem.backtest(policy)

@@ -154,6 +154,23 @@ def test_half_days_and_missing_bars(tmp_path):
     np.testing.assert_allclose(schedule, [[1 / 7] * 7 + [0] * 6])
 
 
+@pytest.mark.parametrize("filler", ["flat", "earlier prices", "later prices", "copies"])
+def test_filler_changes_no_order(filler):
+    traded = BARS.filter(LOCAL.dt.date() != dt.date(2024, 1, 15))  # A holiday, beside the weekends.
+    if filler != "copies":
+        traded = traded.filter((LOCAL.dt.day() != 7) | (LOCAL.dt.hour() != 11))
+    grid = traded.upsample("time", every="5m", group_by="symbol", maintain_order=True)
+    grid = grid.with_columns(pl.col("symbol").forward_fill())
+    prices = pl.col("open", "high", "low", "close")
+    filled = {
+        "flat": prices.fill_null(pl.col("close").forward_fill()),
+        "later prices": prices.backward_fill(),
+    }.get(filler, prices.forward_fill())
+    volume = pl.col("volume").forward_fill() if filler == "copies" else pl.col("volume").fill_null(0)
+    assert len(grid) > 4 * len(traded)
+    assert problem(grid.with_columns(filled, volume)).splits == problem(traded).splits
+
+
 def test_other_trading_hours():
     week = flat_bars(dt.datetime(2024, 3, 7, 12), dt.datetime(2024, 3, 12, 12))
     market = Market.from_bars(week, Rules(hours="24h"))

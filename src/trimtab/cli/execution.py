@@ -19,6 +19,17 @@ Timezone = Annotated[str | None, Option(metavar="ZONE", help="The zone of stamps
 DateOrder = Annotated[str | None, Option(metavar="dmy|mdy|ymd", help="For dates like 01/02/2024.")]
 Decimal = Annotated[str | None, Option(metavar="point|comma", help="For numbers like 1.234.")]
 Stamps = Annotated[str | None, Option(metavar="start|end", help="Which end of its bar a stamp marks.")]
+Columns = Annotated[
+    str | None,
+    Option(
+        metavar="NAMES",
+        help="Titles, like close=Schluss,volume=Stück; or in order, like date,_,close,volume.",
+    ),
+]
+TimeFormat = Annotated[
+    str | None, Option(metavar="FORMAT", help="The stamps' layout, like '%d.%m.%Y %Hh%M'.")
+]
+Encoding = Annotated[str | None, Option(metavar="NAME", help="The text's encoding, like gbk or cp1251.")]
 
 
 def _rule(text: str, default: object, metavar: str = "N") -> Any:
@@ -26,19 +37,30 @@ def _rule(text: str, default: object, metavar: str = "N") -> Any:
     return Option(metavar=metavar, help=f"{text}  [default: {default}]")
 
 
+def _reading(context: typer.Context) -> dict[str, Any]:
+    """The command's options on how to read a file."""
+    from trimtab.execution.bars import Reading
+
+    return {name: value for name, value in context.params.items() if name in Reading.model_fields}
+
+
 @app.command()
 def bars(
+    context: typer.Context,
     path: Bars,
     as_json: Json = False,
     timezone: Timezone = None,
     date_order: DateOrder = None,
     decimal: Decimal = None,
     stamps: Stamps = None,
+    columns: Columns = None,
+    time_format: TimeFormat = None,
+    encoding: Encoding = None,
 ) -> None:
     """Show how a file or folder of bars is understood."""
     from trimtab.execution.bars import describe_bars
 
-    found = describe_bars(path, timezone=timezone, date_order=date_order, decimal=decimal, stamps=stamps)
+    found = describe_bars(path, **_reading(context))
     if as_json:
         print(json.dumps(found))
         return
@@ -104,6 +126,9 @@ def train(
     date_order: DateOrder = None,
     decimal: Decimal = None,
     stamps: Stamps = None,
+    columns: Columns = None,
+    time_format: TimeFormat = None,
+    encoding: Encoding = None,
 ) -> None:
     """Train an agent, and keep the best on validation."""
     from trimtab.execution import ExecutionProblem, read_bars
@@ -111,7 +136,7 @@ def train(
     from trimtab.execution.runs import train_agent
 
     rules = {name: context.params[name] for name in Rules.model_fields if context.params[name] is not None}
-    found = read_bars(path, timezone=timezone, date_order=date_order, decimal=decimal, stamps=stamps)
+    found = read_bars(path, **_reading(context))
     problem = ExecutionProblem.from_bars(found, val_from=val_from, test_from=test_from, **rules)
     counts = ", ".join(f"{len(orders):,} {name}" for name, orders in problem.splits.items())
     typer.echo(f"Orders: {counts}.", err=True)
@@ -125,6 +150,7 @@ def train(
 
 @app.command()
 def backtest(
+    context: typer.Context,
     run: Annotated[Path, Argument(metavar="DIR", help="A folder written by 'trimtab execution train'.")],
     orders: Annotated[Path | None, Option(help="A file of symbol, date, side and quantity.")] = None,
     split: Annotated[str, Option(help="The dates to use without --orders: test, val or train.")] = "test",
@@ -132,12 +158,15 @@ def backtest(
     as_json: Json = False,
     date_order: DateOrder = None,
     decimal: Decimal = None,
+    columns: Columns = None,
+    time_format: TimeFormat = None,
+    encoding: Encoding = None,
 ) -> None:
     """Compare the agent with TWAP and the volume profile."""
     from trimtab.execution.runs import load_agent
 
     problem, policy = load_agent(run)
-    result = problem.backtest(policy, split=split, orders=orders, date_order=date_order, decimal=decimal)
+    result = problem.backtest(policy, split=split, orders=orders, **_reading(context))
     name = f"backtest-{orders.stem if orders else split}"
     table, plot = ((out or run) / f"{name}.{suffix}" for suffix in ("csv", "html"))
     try:

@@ -1,5 +1,6 @@
 """Price bars from a file or a folder, checked and in one layout."""
 
+import itertools
 import os
 import re
 import unicodedata
@@ -10,8 +11,10 @@ from typing import Any, Literal
 import polars as pl
 
 from trimtab.errors import TrimtabError, notify
+from trimtab.execution.headers import Columns, Header
 from trimtab.execution.tables import Decimal, Table, read_table
-from trimtab.execution.times import DateOrder, check_zone, read_times, to_utc
+from trimtab.execution.times import DateOrder, read_times
+from trimtab.execution.zones import check_zone, is_settled, to_utc, zone_in_title
 from trimtab.settings import Settings
 
 PRICES = ["open", "high", "low", "close"]
@@ -25,6 +28,7 @@ _NAMES = {
     ],
     "date": ["date", "day", "tradedate", "dtyyyymmdd", "datum"],
     "time": ["time", "zeit"],
+    "timezone": ["timezone", "tz"],
     "open": ["open", "openprice", "o"],
     "high": ["high", "highprice", "h"],
     "low": ["low", "lowprice", "l"],
@@ -48,13 +52,20 @@ class Reading(Settings):
     """The decimal mark, where 1.234 could be either."""
     stamps: Literal["start", "end"] | None = None
     """Which end of its bar a time stamp marks. The start, except in NinjaTrader's layout."""
+    columns: Columns | None = None
+    """Titles by name, as in "close=Schluss,volume=Stück", or names in order, as in "date,_,close,volume"."""
+    time_format: str | None = None
+    """The stamps' layout, in the codes of `strptime`."""
+    encoding: str | None = None
+    """The text's encoding, where it is not Unicode or Windows-1252."""
 
 
 def read_bars(path: str | os.PathLike[str], **options: Any) -> pl.DataFrame:
     """Read a CSV or Parquet file, or a folder of them.
 
     Returns symbol, time (the bar's start, in UTC), open, high, low, close and volume, sorted by symbol and
-    time. The options are `timezone`, `date_order`, `decimal` and `stamps`.
+    time. The options are `timezone`, `date_order`, `decimal`, `stamps`, `columns`, `time_format` and
+    `encoding`.
     """
     return _read(Path(path), Reading(**options))[0]
 
@@ -96,21 +107,54 @@ def _spacing(bars: pl.DataFrame) -> pl.Series:
 def _read(path: Path, reading: Reading, zone_needed: bool = True) -> tuple[pl.DataFrame, list[str]]:
     if reading.timezone is not None:
         check_zone(reading.timezone, "--timezone")
-    frames, notes = [], []
+    frames, notes, header = [], [], Header.of(_NAMES, reading.columns, _headerless)
     for file in _files(path):
-        table = read_table(file, _NAMES, _headerless)
+        table = read_table(file, header, reading.encoding)
         frames.append(_bars(table, reading, zone_needed))
         notes += table.notes
     if len({frame["time"].dtype for frame in frames}) > 1:
         raise TrimtabError(f"Some files in {path} have times with no zone. Pass --timezone for those.")
-    bars = _without_duplicates(pl.concat(frames).sort("symbol", "time", maintain_order=True), notes)
+    bars = _without_duplicates(
+        pl.concat(_joined(frames, notes)).sort("symbol", "time", maintain_order=True), notes
+    )
     if bars["ends"].any():
         if (length := _bar_seconds(bars)) is None:
             raise TrimtabError(f"{path} has one bar, so its start is unknown. Pass --stamps start.")
-        bars = bars.with_columns(
-            pl.col("time") - pl.duration(microseconds=pl.col("ends") * int(length * 1e6))
-        )
+        bars = bars.with_columns(time=pl.when("ends").then(_starts(length)).otherwise("time"))
     return bars.select(COLUMNS).sort("symbol", "time"), list(dict.fromkeys(notes))
+
+
+def _starts(usual_seconds: float) -> pl.Expr:
+    """Bars' starts from their ends. A symbol whose bars are mostly one distance apart has its own length."""
+    time = pl.col("time")
+    distance = time.diff().dt.total_microseconds()
+    own = distance.drop_nulls().mode().min()
+    is_regular = (distance == own).sum() > pl.len() / 2
+    length = pl.when(is_regular).then(own).otherwise(int(usual_seconds * 1e6)).over("symbol")
+    # Some vendors end a minute at 59 or 59.999 seconds.
+    is_short = (length % 60_000_000 == 0) & (time.dt.second() == 59)
+    return pl.when(is_short).then(time.dt.round("1m")).otherwise(time) - pl.duration(microseconds=length)
+
+
+def _joined(frames: list[pl.DataFrame], notes: list[str]) -> list[pl.DataFrame]:
+    """Files like ES_2023 and ES_2024 are one symbol if they follow one another; contracts overlap."""
+    groups: dict[str, list[pl.DataFrame]] = {}
+    joined = []
+    for frame in frames:
+        file, years = Path(frame["file"][0]), frame["time"].dt.year().unique()
+        name, ending = re.split(r"(?:^|[-_ .]+)(?=\d[-\d_. ]*$)|$", _name(file), maxsplit=1)
+        if frame["named_by_file"][0] and any(str(year) in ending for year in years):
+            groups.setdefault(name or file.absolute().parent.name, []).append(frame)
+        else:
+            joined.append(frame)
+    for name, group in groups.items():
+        spans = sorted((frame["time"].dt.epoch().sort()[[0, -1]].to_list()) for frame in group)
+        if len(group) > 1 and all(a[0] < b[0] and a[1] <= b[0] for a, b in itertools.pairwise(spans)):
+            notes.append(f"{len(group):,} dated files are one symbol, {name}")
+            joined += [frame.with_columns(symbol=pl.lit(name)) for frame in group]
+        else:
+            joined += group
+    return joined
 
 
 def _files(path: Path) -> list[Path]:
@@ -140,10 +184,10 @@ def _bars(table: Table, reading: Reading, zone_needed: bool) -> pl.DataFrame:
     table.require(["close"] if "tickvol" in table.cells else ["close", "volume"])
     prices = [name for name in PRICES if name in table.cells]
     volume = _volume_column(table)
-    # Resampling leaves rows with no price and no volume where nothing traded.
-    empty = table.absent(volume) | table.cells[volume].str.contains(r"^0([.,]0*)?$")
-    for name in prices:
-        empty &= table.absent(name)
+    # Resampling leaves rows with no price and no volume, or with zeros, where nothing traded.
+    empty = pl.repeat(True, len(table.cells), eager=True)
+    for name in [*prices, volume]:
+        empty &= table.absent(name) | table.cells[name].str.contains(r"^0([.,]0*)?$")
     if empty.all():
         raise TrimtabError(f"{table.path} has no row with a price.")
     if empty.any():
@@ -152,7 +196,7 @@ def _bars(table: Table, reading: Reading, zone_needed: bool) -> pl.DataFrame:
 
     numbers = table.numbers([*prices, volume], reading.decimal)
     _check_values(table, numbers, prices, volume)
-    column = _time_column(table)
+    column = _time_column(table, reading)
     is_ninjatrader = (
         not table.titles and table.separator == ";" and re.fullmatch(r"\d{8} \d{6}", table.cells[column][0])
     )
@@ -165,7 +209,12 @@ def _bars(table: Table, reading: Reading, zone_needed: bool) -> pl.DataFrame:
             "volume": numbers[volume],
             "line": table.cells["line"].cast(pl.Int64),
         }
-    ).with_columns(symbol=_symbols(table), file=pl.lit(str(table.path)), ends=ends)
+    ).with_columns(
+        symbol=_symbols(table),
+        named_by_file="symbol" not in table.cells,
+        file=pl.lit(str(table.path)),
+        ends=ends,
+    )
 
 
 def _volume_column(table: Table) -> str:
@@ -173,7 +222,7 @@ def _volume_column(table: Table) -> str:
     has_volume = "volume" in table.cells and table.cells["volume"].str.contains("[1-9]").any()
     if has_volume or "tickvol" not in table.cells:
         return "volume"
-    table.notes.append(f"volume is the tick count in {table.titles['tickvol']}")
+    table.notes.append(f"volume is the tick count in {table.titles.get('tickvol', 'tickvol')}")
     return "tickvol"
 
 
@@ -191,16 +240,19 @@ def _check_values(table: Table, numbers: dict[str, pl.Series], prices: list[str]
             table.refuse(below, name, "is below the bar's low. Correct or delete the row.")
 
 
-def _time_column(table: Table) -> str:
+def _time_column(table: Table, reading: Reading) -> str:
     """The column with the whole time stamp, made by joining date and time if they are apart."""
     cells = table.cells
     for name in ("timestamp", "time"):
         if name not in cells:
             continue
-        if "date" in cells and re.fullmatch(r"\d\d?:\d\d.*|\d{1,6}", cells[name][0]):
+        # Under a format, whatever has too few digits for a whole stamp is a time of day.
+        short = r"(\D*\d){1,9}\D*" if reading.time_format else r"\d{1,6}"
+        if "date" in cells and re.fullmatch(rf"\d\d?:\d\d.*|{short}", cells[name][0]):
             clock = cells[name]
-            if clock.str.contains(r"^\d+$").all():  # 93000 is 09:30:00, and 930 is 09:30.
-                clock = clock.str.zfill(6 if (clock.str.len_chars() > 4).any() else 4)
+            if clock.str.contains(r"^\d+$").all():  # 930 is 09:30, 93000 has seconds, 93000000 thousandths.
+                longest = clock.str.len_chars().sort()[-1]
+                clock = clock.str.zfill(4 if longest <= 4 else 6 if longest <= 6 else 9)
             table.refuse(table.absent(name), name, "is not a time of day. Correct or delete the row.")
             date = cells["date"].str.replace(r"[T ]00:00:00(\.0+)?$", "")
             table.cells = cells.with_columns((date + " " + clock).alias(name))
@@ -208,30 +260,38 @@ def _time_column(table: Table) -> str:
     for name in ("date", "index"):
         if name in cells:
             return name
-    raise TrimtabError(f"{table.path} has no 'timestamp' column, nor 'date' and 'time'. Give it that name.")
+    raise TrimtabError(
+        f"{table.path} has no 'timestamp' column, nor 'date' and 'time'. "
+        "Name it with --columns timestamp=TITLE."
+    )
 
 
 def _times(table: Table, column: str, reading: Reading, zone_needed: bool) -> pl.Series:
-    clock, offset = read_times(table, column, reading.date_order)
-    if re.search("utc|gmt", table.titles.get(column, ""), re.IGNORECASE):
-        offset = offset.fill_null(0) if not re.search(r"[-+]\s*\d", table.titles[column]) else offset
-    if reading.timezone:
-        named = table.cells[column].str.extract(r"([A-Za-z]{4,}/[A-Za-z_/]{3,})$").str.to_lowercase()
-        other = (named != reading.timezone.lower()).fill_null(False)
-        table.refuse(other, column, f"names a time zone other than {reading.timezone}. Correct --timezone.")
-    if not zone_needed and reading.timezone is None and offset.is_null().all():
+    """A stamp's zone is its own, or else that of its row, or else that of its column's title."""
+    clock, zones = read_times(table, column, reading.date_order, reading.time_format)
+    if "timezone" in table.cells:
+        own = table.cells["timezone"].str.to_lowercase()
+        usable = [zone for zone in own.unique() if is_settled(zone) or re.fullmatch("[a-z]{1,3}t", zone)]
+        zones = zones.fill_null(own.set(~own.is_in(usable), None))
+    for name in (column, "date") if column == "time" else (column,):
+        if zone := zone_in_title(table.titles.get(name, "")):
+            zones = zones.fill_null(zone)
+    if not zone_needed and reading.timezone is None and not any(map(is_settled, zones.unique())):
         notify(f"{table.path} does not name its time zone. Times are as written; training needs --timezone.")
         return clock
-    return to_utc(table, column, clock, offset, reading.timezone)
+    return to_utc(table, column, clock, zones, reading.timezone)
 
 
 def _symbols(table: Table) -> pl.Expr:
     if "symbol" in table.cells:
         table.refuse(table.cells["symbol"] == "", "symbol", "is empty. Fill it in.")
         return pl.lit(table.cells["symbol"])
+    return pl.lit(_name(table.path))
+
+
+def _name(file: Path) -> str:
     # Exchanges publish one file per day or month: BTCUSDT-1m-2024-01-31.csv.
-    name = re.sub(r"(?<=.)[-_ ](19|20)\d\d-\d\d(-\d\d)?$", "", table.path.stem)
-    return pl.lit(unicodedata.normalize("NFKC", name))
+    return unicodedata.normalize("NFKC", re.sub(r"(?<=.)[-_ ](19|20)\d\d-\d\d(-\d\d)?$", "", file.stem))
 
 
 def _without_duplicates(bars: pl.DataFrame, notes: list[str]) -> pl.DataFrame:
@@ -244,8 +304,8 @@ def _without_duplicates(bars: pl.DataFrame, notes: list[str]) -> pl.DataFrame:
         other = "" if first["file"] == second["file"] else f"{first['file']}, "
         raise TrimtabError(
             f"{second['file']}, line {second['line']} has the same time as {other}line {first['line']} "
-            f"({second['time']}) but other values. Delete one, or add a 'symbol' column if they are two "
-            "instruments."
+            f"({second['time']}) but other values. Delete one, or if they are two instruments, name "
+            "the column that tells them apart with --columns symbol=TITLE."
         )
     if repeated.any():
         notes.append(f"exact repeats left out: {repeated.sum():,}")

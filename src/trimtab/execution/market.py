@@ -127,9 +127,8 @@ def _gather(bars: pl.DataFrame, rules: Rules) -> pl.DataFrame:
     clock = bars["time"].dt.convert_time_zone(rules.zone).dt.replace_time_zone(None)
     day, minute = np.divmod(clock.dt.epoch("s").to_numpy() // 60 - opens, DAY)
     # A session that runs past midnight is named for the date on which it closes.
-    inside = bars.with_columns(day=day + (closes > DAY), step=step_of_minute[minute]).filter(
-        pl.col("step") >= 0
-    )
+    bars = _without_filler(bars.with_columns(day=day + (closes > DAY), step=step_of_minute[minute]))
+    inside = bars.filter(pl.col("step") >= 0)
 
     hours = f"{rules.hours} in {rules.zone}"
     advice = "Check --hours, --market-timezone and --timezone."
@@ -144,6 +143,39 @@ def _gather(bars: pl.DataFrame, rules: Rules) -> pl.DataFrame:
         hour, minutes = divmod(rules.step_starts[idle[0]] % DAY, 60)
         raise TrimtabError(f"No day has a bar in the step from {hour:02}:{minutes:02} of {hours}. {advice}")
     return steps.sort("symbol", "day", "step")
+
+
+def _without_filler(bars: pl.DataFrame) -> pl.DataFrame:
+    """Leave out what vendors and resampling put where the market was shut.
+
+    That is a bar with no volume whose prices are flat or a neighbour's, or a whole day of copies of the
+    bar before it. Where most days are such copies, the bars are made up, and stay.
+    """
+
+    def same(shift: int, *others: str) -> pl.Expr:
+        values = pl.col("symbol", *PRICES, *others)
+        return pl.all_horizontal(values.eq_missing(values.shift(shift)))
+
+    is_still = (pl.col("high") == pl.col("low")) | same(1) | same(-1)
+    bars = bars.sort("symbol", "time").filter((pl.col("volume") > 0) | ~is_still)
+    inside = bars.with_columns(copy=same(1, "volume")).filter(pl.col("step") >= 0)
+    days = (
+        inside.group_by("symbol", "day")
+        .agg(pl.col("copy").all(), pl.col("volume").sum())
+        .sort("day", "symbol")
+    )
+    copied = days.filter(pl.col("copy") & (pl.col("copy").mean().over("symbol") < 0.5))
+    for odd, what in (
+        (copied, "only repeat the bar before them, and are taken as closed"),
+        (
+            days.filter(pl.col("volume") == 0),
+            "have moving prices but no volume, so their orders are very dear",
+        ),
+    ):
+        if len(odd):
+            first = f"{odd['symbol'][0]} on {_EPOCH + dt.timedelta(days=odd['day'][0])}"
+            notify(f"Some days {what}: {len(odd):,} in all, the first {first}.")
+    return bars.join(copied, on=["symbol", "day"], how="anti", maintain_order="left")
 
 
 def _short_days(days: np.ndarray, volumes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -88,7 +88,7 @@ class ExecutionProblem:
     ) -> Backtest:
         """Run a policy (or a function of the observation), TWAP and the volume profile on the same orders.
 
-        `orders` is a file to use in place of the split, read with the options `date_order` and `decimal`.
+        `orders` is a file to use in place of the split, read with the options of `read_bars`.
         """
         if split not in self.splits:
             raise TrimtabError(f"The split is train, val or test, not {split!r}.")

@@ -7,7 +7,7 @@ import numpy as np
 import pydantic
 from pydantic import Field
 
-from trimtab.execution.times import check_zone
+from trimtab.execution.zones import check_zone
 from trimtab.settings import Settings
 
 DAY = 24 * 60

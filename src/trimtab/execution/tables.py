@@ -1,29 +1,26 @@
 """CSV and Parquet files as people save them, read into named columns of text that know their line."""
 
-import codecs
 import csv
 import io
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 import polars as pl
 
-from trimtab.errors import TrimtabError
+from trimtab.errors import TrimtabError, notify
+from trimtab.execution.headers import SEPARATORS, Header
+from trimtab.text import decode
 
 MAX_TEXT_BYTES = 2**28  # Reading takes about fifteen times the size of the file in memory.
 HEADER_SEARCH_LINES = 100
-# The comma comes last, because it also turns up inside numbers and dates.
-SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas"}
 _JOINER = "\x1f"
 _ABSENT = r"(?i)^(|nan|null|none|n/?a|#n/a|-)$"
 
 Decimal = Literal["point", "comma"]
-# Given the cells of a line, the names of its columns if it is the first row of a known headerless layout.
-Layouts = Callable[[list[str]], Sequence[str] | None]
 
 
 @dataclass
@@ -40,6 +37,9 @@ class Table:
     def place(self, row: int) -> str:
         return f"{self.path}, {'line' if self.separator else 'row'} {self.cells['line'][row]}"
 
+    def only(self, rows: pl.Series) -> "Table":
+        return replace(self, cells=self.cells[rows])
+
     def refuse(self, wrong: pl.Series, column: str, problem: str) -> None:
         """Raise for the first row that is wrong, quoting its cell."""
         rows = wrong.arg_true()
@@ -51,7 +51,9 @@ class Table:
     def require(self, columns: Sequence[str]) -> None:
         for name in columns:
             if name not in self.cells:
-                raise TrimtabError(f"{self.path} has no '{name}' column. Add one, or give it that name.")
+                raise TrimtabError(
+                    f"{self.path} has no '{name}' column. Name it with --columns {name}=TITLE."
+                )
 
     def absent(self, column: str) -> pl.Series:
         return self.cells[column].str.contains(_ABSENT)
@@ -93,25 +95,32 @@ class Table:
         return "point"
 
 
-def read_table(path: Path, names: Mapping[str, Sequence[str]], layouts: Layouts | None = None) -> Table:
-    """`names` gives each wanted column's spellings, best first, in lower case and without punctuation."""
+def read_table(path: Path, header: Header, encoding: str | None = None) -> Table:
     try:
         with open(path, "rb") as file:
             start = file.read(4)
             if start == b"PAR1":
-                return _read_parquet(path, names)
+                return _read_parquet(path, header)
             if path.stat().st_size > MAX_TEXT_BYTES:
                 raise TrimtabError(f"{path} is over 256 MiB. Split it into a folder of smaller files.")
-            text = _decode(path, start + file.read())
+            text, assumed = _text(path, start + file.read(), encoding)
     except OSError as error:
         raise TrimtabError(f"Could not read {path}: {error.strerror or error}.") from error
-    return _read_text(path, text, names, layouts)
+    table = _read_text(path, text, header)
+    if assumed:
+        table.notes.append(f"not UTF-8; taken for {assumed}")
+        if "symbol" in table.cells and len(odd := table.cells["symbol"].str.contains("[^ -~]").arg_true()):
+            notify(
+                f"{path} is not UTF-8. Taken for {assumed}, it has the symbol "
+                f"{table.cells['symbol'][odd[0]][:60]!r}. If that is wrong, pass --encoding, such as gbk."
+            )
+    return table
 
 
-def _read_parquet(path: Path, names: Mapping[str, Sequence[str]]) -> Table:
+def _read_parquet(path: Path, header: Header) -> Table:
     try:
         frame = pl.read_parquet(path, glob=False)
-        titles = {name: frame.columns[i] for name, i in _match(path, frame.columns, names).items()}
+        titles = {name: frame.columns[i] for name, i in header.match(path, frame.columns).items()}
         cells = frame.with_row_index("#", offset=1).select(
             line="#", **{name: pl.col(title).cast(pl.String).fill_null("") for name, title in titles.items()}
         )
@@ -122,33 +131,33 @@ def _read_parquet(path: Path, names: Mapping[str, Sequence[str]]) -> Table:
     return Table(path, cells, titles, None, ["Parquet"])
 
 
-def _decode(path: Path, data: bytes) -> str:
+def _text(path: Path, data: bytes, encoding: str | None) -> tuple[str, str | None]:
+    """The text in plain characters, and its encoding if that had to be assumed."""
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise TrimtabError(f"{path} is a workbook or an archive. Unpack it, or save it as CSV or Parquet.")
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        text = data.decode("utf-32", errors="replace")
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", errors="replace")
-    elif data[:100].count(0) > len(data[:100]) / 3:
-        text = data.decode("utf-16-le" if data[0] else "utf-16-be", errors="replace")
-    else:
-        try:
-            text = data.decode("utf-8")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", errors="replace")
+    try:
+        text, found = decode(data) if encoding is None else (data.decode(encoding), None)
+    except LookupError:
+        raise TrimtabError(
+            f"--encoding {encoding!r} is unknown. Use one like utf-8, gbk or cp1251."
+        ) from None
+    except ValueError as error:
+        raise TrimtabError(f"{path} is not in {encoding} ({error}). Correct --encoding.") from None
     # NFKC turns no-break spaces and full-width digits into plain ones.
-    return unicodedata.normalize("NFKC", re.sub(f"[\0\ufeff\u200b{_JOINER}]", "", text)).replace("−", "-")
+    text = unicodedata.normalize("NFKC", re.sub(f"[\0\ufeff\u200b{_JOINER}]", "", text)).replace("−", "-")
+    return text, found if found and not found.startswith("utf") else None
 
 
-def _read_text(path: Path, text: str, names: Mapping[str, Sequence[str]], layouts: Layouts | None) -> Table:
+def _read_text(path: Path, text: str, wanted: Header) -> Table:
     stream = io.StringIO(text, newline=None)
     top = [line for _ in range(HEADER_SEARCH_LINES) if (line := stream.readline())]
     if not text.strip():
         raise TrimtabError(f"{path} is empty.")
-    skipped, separator, header, has_header = _find_start(path, top, names, layouts)
-    columns = _match(path, header, names)
-    notes = [f"separated by {SEPARATORS[separator]}"]
-    notes.append(f"header on line {skipped + 1}" if has_header else f"no header: {', '.join(columns)}")
+    skipped, separator, header, has_header = wanted.find(path, top)
+    columns = wanted.match(path, header)
+    notes = [f"separated by {SEPARATORS.get(separator, 'spaces')}"]
+    start = "header on" if has_header else f"{', '.join(columns)} from"
+    notes.append(f"{start} line {skipped + 1}")
     stream.seek(0)
     skipped += has_header
     for _ in range(skipped):
@@ -169,6 +178,9 @@ def _read_text(path: Path, text: str, names: Mapping[str, Sequence[str]], layout
     )
     titles = {name: header[i].strip() for name, i in columns.items()} if has_header else {}
     rows = _drop_decoration(rows, titles, notes)
+    if wanted.order and skipped:  # The line above may be a header that names a time zone.
+        above = next(csv.reader([top[skipped - 1][:10_000]], delimiter=separator), [])
+        titles = {name: above[i].strip() for name, i in columns.items() if len(above) >= len(header)}
     if rows.is_empty():
         raise TrimtabError(f"{path} has a header but no rows.")
     table = Table(path, rows.drop("text", "surplus"), titles, separator, notes)
@@ -194,50 +206,6 @@ def _records(path: Path, stream: io.StringIO, separator: str, skipped: int) -> I
             line = skipped + reader.line_num + 1
     except csv.Error as error:
         raise TrimtabError(f"{path}, line {line} cannot be read ({error}). Check its quotes.") from error
-
-
-def _find_start(
-    path: Path, lines: list[str], names: Mapping[str, Sequence[str]], layouts: Layouts | None
-) -> tuple[int, str, list[str], bool]:
-    """The table's first line, its separator, its column names, and whether that line is a header."""
-    known = {spelling for spellings in names.values() for spelling in spellings if spelling}
-    splits = [
-        (index, separator, next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), []))
-        for index, line in enumerate(lines)
-        for separator in SEPARATORS
-    ]
-    scores = [len(known.intersection(map(_spelling, cells))) for _, _, cells in splits]
-    if max(scores) > 1:
-        return *splits[scores.index(max(scores))], True
-    for index, separator, cells in splits:
-        if layouts and (header := layouts([cell.strip() for cell in cells])):
-            # A full row above is a header in other words, or damaged data. Neither may be passed over.
-            if any(sum(map(bool, line.strip().split(separator))) > 4 for line in lines[:index]):
-                break
-            return index, separator, list(header), False
-    raise TrimtabError(
-        f"{path} has no header that names its columns; it starts with {lines[0].strip()[:80]!r}. "
-        f"Put one above the data, with names from: {', '.join(names)}."
-    )
-
-
-def _spelling(title: str) -> str:
-    """'<Adj. Close> (USD)' becomes 'adjclose'."""
-    return re.sub(r"(?<=\w)\s*[(\[].*|[\W_]", "", title.lower())
-
-
-def _match(path: Path, header: Sequence[str], names: Mapping[str, Sequence[str]]) -> dict[str, int]:
-    spelt = [_spelling(title) for title in header]
-    columns = {}
-    for name, spellings in names.items():
-        for spelling in spellings:
-            if spelling and spelt.count(spelling) > 1:
-                raise TrimtabError(f"{path} has more than one '{spelling}' column. Keep one of them.")
-            # Only the first column may go unnamed, as a data frame's index does.
-            if spelling in (spelt if spelling else spelt[:1]):
-                columns[name] = spelt.index(spelling)
-                break
-    return columns
 
 
 def _drop_decoration(rows: pl.DataFrame, titles: dict[str, str], notes: list[str]) -> pl.DataFrame:

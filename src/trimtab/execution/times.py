@@ -1,5 +1,7 @@
 """Dates and times in the spellings that vendors and spreadsheets use. What is ambiguous is asked for."""
 
+import datetime as dt
+import re
 from typing import Literal
 
 import polars as pl
@@ -15,33 +17,29 @@ _STAMP = (
     r"(?-u)^(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? +)?"
     r"(?P<a>\d{1,4}|[a-z]{3,9})[-/., ]+(?P<b>\d{1,2}|[a-z]{3,9})[-/., ]+(?P<c>\d{4}|\d{1,2})"
     r"(?:[t_, ]+(?P<hour>\d{1,2}):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?"
-    r" *(?P<half>[ap]m)? *(?P<zone>[a-z][a-z/_]*)? *(?:(?P<sign>[-+])(?P<zh>\d\d?):?(?P<zm>\d\d)?)?)?$"
+    r" *(?P<half>[ap]m\b)? *(?P<zone>[-+a-z(\[][ -~]*)?)?$"
 )
-_COMPACT_DATE = r"^((?:19|20)\d\d)(\d\d)(\d\d)($|[t ]|\d{4}$|\d{6}$)"
-_COMPACT_CLOCK = r"^(\d{4}-\d\d-\d\d)[t ]*(\d\d)(\d\d)(\d\d)?($|[^\d:])"
+_COMPACT_DATE = r"^((?:19|20)\d\d)(\d\d)(\d\d)($|[t ]|\d{4}$|\d{6}(?:\d{3})?$)"
+_COMPACT_CLOCK = r"^(\d{4}-\d\d-\d\d[t ]*|\d+[-/.]\d+[-/.]\d+[t ]+)(\d\d)(\d\d)(\d\d)?(\d{3})?($|[^\d:])"
+_ZONE_WORD = r"\b[A-Z][A-Za-z]+/[A-Z][\w/+-]+|\b(?![AP]M\b)[A-Z]{1,4}[TCKZ]\b"
 _SPREADSHEET_DAYS_AT_1970 = 25_569
 
 
-def check_zone(name: str, option: str) -> str:
-    try:
-        pl.Series([0], dtype=pl.Datetime).dt.replace_time_zone(name or "?")
-    except pl.exceptions.PolarsError:
-        raise TrimtabError(
-            f"{option} {name!r} is not a time zone. Use UTC or a name like Europe/Paris."
-        ) from None
-    return name
-
-
-def read_times(table: Table, column: str, date_order: DateOrder | None) -> tuple[pl.Series, pl.Series]:
-    """The clock times as written, and their minutes east of UTC: null where the file does not say."""
-    text = table.cells[column].str.to_lowercase()
-    text = text.str.replace(_COMPACT_DATE, "$1-$2-$3 $4").str.strip_chars()
+def read_times(
+    table: Table, column: str, date_order: DateOrder | None, time_format: str | None
+) -> tuple[pl.Series, pl.Series]:
+    """The clock times as written, and the zone or offset beside each: null where there is none."""
+    text = table.cells[column] if time_format is None else _as_iso(table, column, time_format)
+    text = text.str.to_lowercase().str.replace(_COMPACT_DATE, "$1-$2-$3 $4").str.strip_chars()
     number = text.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
     if number.null_count() <= len(number) / 2:
         return _from_numbers(table, column, number)
-    text = text.str.replace(_COMPACT_CLOCK, "$1 $2:$3:$4$5").str.replace(r":($|\D)", ":00$1")
+    text = text.str.replace(_COMPACT_CLOCK, "$1 $2:$3:$4.$5$6")
+    text = text.str.replace(r":\.", ":00.").str.replace(r"(:\d\d)\.($|\D)", "$1$2")
     parts = text.str.extract_groups(_STAMP).struct.unnest()
-    problem = "is not a date or time that can be read. Write it like 2024-01-31 09:30:00."
+    problem = (
+        "is not a date or time that can be read. Correct it, or pass --time-format, like '%d.%m.%Y %Hh%M'."
+    )
     table.refuse(parts["a"].is_null(), column, problem)
 
     def whole(name: str) -> pl.Expr:
@@ -53,32 +51,40 @@ def read_times(table: Table, column: str, date_order: DateOrder | None) -> tuple
     seconds = hour * 3600 + whole("minute") * 60 + whole("second")
     micros = pl.col("fraction").str.pad_end(6, "0").str.slice(0, 6).cast(pl.Int64).fill_null(0)
     date = pl.format("{}-{}-{}", year, month, day).str.to_datetime("%Y-%m-%d", time_unit="us", strict=False)
-    possible = (seconds <= 86_400) & (whole("minute") < 60) & (whole("second") < 60) & (whole("zh") < 15)
-    east = (whole("zh") * 60 + whole("zm")) * pl.when(pl.col("sign") == "-").then(-1).otherwise(1)
-    # Other letters, such as IST or CST, name several zones each.
-    marked = pl.col("sign").is_not_null() | pl.col("zone").is_in(["z", "utc", "gmt"])
-    clock, offset = parts.select(
+    possible = (seconds <= 86_400) & (whole("minute") < 60) & (whole("second") < 60)
+    clock, zone = parts.select(
         clock=pl.when(possible).then(date + pl.duration(seconds=seconds, microseconds=micros)),
-        offset=pl.when(marked).then(east),
+        zone=pl.col("zone").str.strip_chars("()[] "),
     )
-    table.refuse(clock.is_null(), column, "is no real date and time. Correct it, or check --date-order.")
-    return clock, offset
+    problem = "is no real date and time. Correct it, or check --date-order or --time-format."
+    table.refuse(clock.is_null(), column, problem)
+    return clock, zone
 
 
-def to_utc(table: Table, column: str, clock: pl.Series, offset: pl.Series, zone: str | None) -> pl.Series:
-    """Instants in UTC; `zone` is that of the stamps without an offset."""
-    marked = pl.select(clock - pl.duration(minutes=pl.lit(offset))).to_series().dt.replace_time_zone("UTC")
-    if not offset.null_count():
-        return marked
-    if zone is None:
-        table.refuse(
-            offset.is_null(), column, "has no time zone. Pass --timezone, such as UTC or Asia/Tokyo."
+def _as_iso(table: Table, column: str, time_format: str) -> pl.Series:
+    """Stamps in the user's `strptime` format, written anew in ISO 8601 with their zone."""
+    codes = set(re.findall("%(.)", time_format))
+    # strptime would fill in the year 1900, or pass over PM.
+    has_date = codes & set("Yy") and ("j" in codes or ("d" in codes and codes & set("mbB")))
+    if not has_date or ("I" in codes) != ("p" in codes):
+        raise TrimtabError(
+            f"--time-format {time_format!r} needs a year, a month and a day, and %I and %p only together. "
+            "Write it like '%d.%m.%Y %H:%M', with a space between a date and a time that are in two columns."
         )
-    local = clock.dt.replace_time_zone(zone, ambiguous="null", non_existent="null")
-    times = marked.fill_null(local.dt.convert_time_zone("UTC"))
-    problem = f"is skipped or repeated when clocks change in {zone}. Check --timezone, or export in UTC."
-    table.refuse(times.is_null(), column, problem)
-    return times
+
+    def rewrite(stamp: str) -> str | None:
+        # strptime knows few zones' names, and drops those.
+        zone = "".join(re.findall(_ZONE_WORD, stamp)[-1:]) if "Z" in codes else ""
+        try:
+            time = dt.datetime.strptime(stamp, time_format.replace("%Z", zone))
+        except (ValueError, re.error):
+            return None
+        return f"{time.isoformat()} {zone}"
+
+    stamps = table.cells[column]
+    text = stamps.replace_strict({stamp: rewrite(stamp) for stamp in stamps.unique()}, return_dtype=pl.String)
+    table.refuse(text.is_null(), column, f"does not fit --time-format {time_format!r}.")
+    return text
 
 
 def _from_numbers(table: Table, column: str, number: pl.Series) -> tuple[pl.Series, pl.Series]:
@@ -88,18 +94,19 @@ def _from_numbers(table: Table, column: str, number: pl.Series) -> tuple[pl.Seri
     seconds = pl.when(is_days).then(((value - _SPREADSHEET_DAYS_AT_1970) * 86_400).round())
     for unit in (1, 1e3, 1e6, 1e9):
         seconds = seconds.when((value / unit).is_between(1.2e8, 4.1e9)).then(value / unit)  # type: ignore[assignment]
-    clock, offset = number.to_frame("value").select(
+    clock, zone = number.to_frame("value").select(
         clock=((seconds * 1000).round().cast(pl.Int64) * 1000).cast(pl.Datetime("us")),
-        offset=pl.when(~is_days).then(0),
+        zone=pl.when(~is_days).then(pl.lit("utc")),
     )
-    table.refuse(clock.is_null(), column, "is not a time since 1970 or a spreadsheet's day number.")
+    problem = "is not a time since 1970 or a spreadsheet's day number. Pass --time-format, or --columns."
+    table.refuse(clock.is_null(), column, problem)
     rounded = table.cells[column].str.contains(r"^\d([.,]\d{0,5})?[eE]\+(09|1\d)$")
     if rounded.all():
         table.refuse(
             rounded, column, "was rounded by a spreadsheet. Export the times again with every digit."
         )
-    table.notes.append("spreadsheet day numbers" if offset.null_count() else "times since 1970 (UTC)")
-    return clock, offset
+    table.notes.append("spreadsheet day numbers" if zone.null_count() else "times since 1970 (UTC)")
+    return clock, zone
 
 
 def _date_fields(

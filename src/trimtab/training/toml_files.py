@@ -1,6 +1,5 @@
 """TOML files, as people really save them."""
 
-import codecs
 import re
 import tomllib
 from pathlib import Path
@@ -8,8 +7,9 @@ from typing import Any
 
 import tomli_w
 
-from trimtab.errors import TrimtabError
+from trimtab.errors import TrimtabError, notify
 from trimtab.storage import write_atomically
+from trimtab.text import decode
 
 LARGEST_FILE = 1 << 20
 # What word processors and web pages put in place of plain characters.
@@ -24,27 +24,20 @@ def read_toml(path: str | Path) -> dict[str, Any]:
         raise TrimtabError(f"Cannot read {path}: {error.strerror}.") from None
     if len(data) > LARGEST_FILE:
         raise TrimtabError(f"{path} is larger than 1 MB, the limit for a settings file.")
-    text = _decode(data).replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+    text, encoding = decode(data)
+    text = text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
     try:
         try:
-            return tomllib.loads(text)
+            values = tomllib.loads(text)
         except tomllib.TOMLDecodeError:
-            return tomllib.loads(text.translate(_PLAIN))
+            values = tomllib.loads(text.translate(_PLAIN))
     except RecursionError:
         raise TrimtabError(f"{path} is nested too deeply to be a settings file.") from None
     except ValueError as error:
         raise TrimtabError(f"{path} is not valid TOML: {error}.{_show_line(text, str(error))}") from None
-
-
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace")
-    if b"\0" in data[:2]:
-        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le", "replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "replace")
+    if not encoding.startswith("utf") and not str(values).isascii():
+        notify(f"{path} is not UTF-8, and is read as {encoding}. If its text looks wrong, save it as UTF-8.")
+    return values
 
 
 def _show_line(text: str, error: str) -> str:
