@@ -9,7 +9,10 @@ from typing import Any
 
 
 def _from_1(tree: dict[str, Any]) -> None:
-    pass
+    if "policy" in tree:
+        tree["policy"] |= {"attributes": {}, "witness": None}
+    if "learner" in tree:
+        tree["learner"] |= {"attributes": {}, "membership": {}}
 
 
 MIGRATIONS: dict[int, Callable[[dict[str, Any]], None]] = {1: _from_1}

@@ -12,6 +12,7 @@ from torch import nn
 
 from trimtab.algorithms import registry
 from trimtab.collect.actor import ActorFactory, Exploration, TorchActor, eager_reason
+from trimtab.compute.attributes import attributes_of, load_attributes
 from trimtab.compute.optimizer import Adam
 from trimtab.compute.schedules import Scheduled, value_at
 from trimtab.compute.step import Compute, Function, Step, Tensors
@@ -116,11 +117,21 @@ class Learner(nn.Module):
         self.make_actor: ActorFactory = TorchActor
         self._results: list[Tensors] = []
         self._warned = False
-        self.begin(0, 0)
+        self._steps: list[Step] = []
+        self.steps, self.rng = 0, stream(context.seed, "learn", 0)
+        self._transient = set(vars(self))
 
     def begin(self, steps: int, iteration: int) -> None:
         self.steps = steps
         self.rng = stream(self.context.seed, "learn", iteration)
+        for adam in self._optimizers:
+            adam.require_attached()
+            adam.refresh()
+        if [step for step in self._steps if step.refresh()]:
+            self.choose_again()
+
+    def choose_again(self) -> None:
+        """The network has been touched."""
 
     def exploration(self, steps: int) -> Exploration:
         """How to explore at this many steps. The keys must never change."""
@@ -135,7 +146,7 @@ class Learner(nn.Module):
 
     def optimizer(self, module: nn.Module, prefix: str, eps: float = 1e-8) -> Adam:
         return Adam(
-            module.named_parameters(prefix),
+            functools.partial(module.named_parameters, prefix),
             max_grad_norm=self.settings.max_grad_norm,
             weight_decay=self.settings.weight_decay,
             eps=eps,
@@ -143,9 +154,9 @@ class Learner(nn.Module):
 
     def compiled(self, name: str, update: Function) -> Step:
         """An update, run the fastest way that the run allows."""
-        return self.context.compute.step(
-            name, update, self, training=True, eager_reason=eager_reason(self.policy)
-        )
+        reason = eager_reason(self.policy)
+        self._steps.append(self.context.compute.step(name, update, self, training=True, eager_reason=reason))
+        return self._steps[-1]
 
     def scheduled(self, *names: str) -> Tensors:
         """Settings' present values as tensors named "#...": a compiled step would freeze Python numbers."""
@@ -191,9 +202,16 @@ class Learner(nn.Module):
     def save(self, folder: Path) -> dict[str, Any]:
         """The state, as arrays and JSON values. What is large may go into new files in `folder`, if
         their names are listed under "files"."""
+        membership = {
+            name: part.membership() for name, part in self.named_modules() if isinstance(part, Adam)
+        }
         tensors = {name: value for name, value in self.state_dict().items() if not name.startswith("policy.")}
-        return {"tensors": tensors, "files": []}
+        return {"tensors": tensors, "files": [], "membership": membership, "attributes": attributes_of(self)}
 
     def load(self, state: dict[str, Any], folder: Path) -> None:
         """The policy has been loaded already."""
+        for name, part in self.named_modules():
+            if isinstance(part, Adam) and name in state["membership"]:
+                part.load_membership(state["membership"][name])
         load_weights(self, self.policy.state_dict(prefix="policy.") | state["tensors"])
+        load_attributes(self, state["attributes"])

@@ -75,6 +75,7 @@ class TorchActor:
         return results if memory is None else results | {MEMORY: memory}
 
     def begin(self, rollout: Rollout, noise: np.ndarray) -> None:
+        self.touched = self.step.refresh()
         self.sources = [(self.arrays[name], rollout.inputs[name]) for name in self.policy.input_spaces]
         self.sources.append((self.arrays["#noise"], noise))
         self.targets = rollout.actions | {"#samples": rollout.samples, "#outputs": rollout.outputs}

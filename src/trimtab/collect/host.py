@@ -18,7 +18,7 @@ from trimtab.compute.scope import torch_scope
 from trimtab.compute.step import Compute, Mode
 from trimtab.envs.rollout import Rollout
 from trimtab.errors import TrimtabError
-from trimtab.policies.policy import Policy, load_weights
+from trimtab.policies.policy import UNSTORED
 
 
 @dataclass
@@ -29,34 +29,8 @@ class Reply:
     error: str | None = None
 
 
-@dataclass
-class Weights:
-    """What can change in a policy during a run."""
-
-    arrays: dict[str, Any]
-    settings: dict[str, Any]
-    exploration: float | None
-
-    @classmethod
-    def of(cls, policy: Policy) -> "Weights":
-        # A pickled tensor would bring along the optimiser's whole buffer, of which it is a view.
-        arrays = {
-            name: value.cpu().numpy() if isinstance(value, torch.Tensor) else value
-            for name, value in policy.state_dict().items()
-        }
-        # A callback may set these, such as the scale of a layer's noise.
-        settings = {
-            name: {key: value for key, value in vars(layer).items() if isinstance(value, int | float | str)}
-            for name, layer in policy.named_modules()
-            if not type(layer).__module__.startswith("trimtab.")
-        }
-        return cls(arrays, settings, policy.exploration)
-
-    def load_into(self, policy: Policy) -> None:
-        load_weights(policy, self.arrays)
-        for name, layer in policy.named_modules():
-            vars(layer).update(self.settings.get(name, {}))
-        policy.eval().exploration = self.exploration
+Weights = dict[str, Any]
+"""A policy's snapshot."""
 
 
 class Host:
@@ -84,8 +58,12 @@ class Host:
         rehearse(self.worker.collector.actor, policy, spec)
         return Reply(self.worker.load_state_dict(state and pickle.loads(state)))
 
+    def _load(self, weights: Weights) -> None:
+        if not self.worker.policy.eval().restore(weights):
+            raise TrimtabError(f"Its copy of the policy does not act as the trainer's does. {UNSTORED}")
+
     def collect(self, weights: Weights, request: Request) -> Reply:
-        weights.load_into(self.worker.policy)
+        self._load(weights)
         harvest = self.worker.collect(request)
         state = cloudpickle.dumps(self.worker.state_dict())
         return Reply(dataclasses.replace(harvest, rollout=_compact(harvest.rollout)), state)
@@ -97,7 +75,7 @@ class Host:
         """
         worker, until = self.worker, monotonic() + seconds
         if self._evaluation is None or self._evaluation[0] != serial:
-            weights.load_into(worker.policy)
+            self._load(weights)
             self._evaluation = serial, play_by_step(worker.policy, worker.spec.task, plan)
         with torch_scope(plan.seed, worker.spec.threads, "cpu"):
             try:

@@ -15,11 +15,13 @@ from typing import Any
 import cloudpickle
 
 from trimtab.collect.episodes import Plan
-from trimtab.collect.host import Reply, Weights, expand
+from trimtab.collect.host import Reply, expand
 from trimtab.collect.link import Link, WorkerLost
 from trimtab.collect.shipping import UserCode, pack
 from trimtab.collect.worker import Harvest, Request, WorkerSpec, rehearse
+from trimtab.compute.attributes import users_layers
 from trimtab.compute.step import Compute
+from trimtab.compute.watch import Structure
 from trimtab.errors import TrimtabError, notify
 from trimtab.metrics.metrics import Metrics
 from trimtab.policies.policy import Policy
@@ -73,7 +75,7 @@ class Supervisor:
         self.launch, self.timeout, self.max_restarts = launch, timeout, max_restarts
         packed = pack({"task": spec, "policy": copy.deepcopy(policy).cpu()})
         self._run = pickle.dumps((UserCode(), packed))
-        self._started = False
+        self._started, self._built = False, Structure(policy)
         self._evaluations = itertools.count()
         self._collecting: dict[int, tuple[int, list[Call]]] = {}
         # As of the last rollout handed over. A worker that collects ahead has a later state of its own.
@@ -85,7 +87,7 @@ class Supervisor:
 
     def collect(self, requests: Sequence[Request]) -> list[Harvest]:
         self._start()
-        weights = cloudpickle.dumps(Weights.of(self.policy))
+        weights = self._weights()
         for lag, request in enumerate(requests):
             if request.number not in self._collecting:
                 own = pickle.dumps((request,))
@@ -103,7 +105,7 @@ class Supervisor:
     def evaluate(self, plan: Plan) -> list[dict[str, Any]]:
         """Each worker plays a share. One that is lost begins its share again, and only that try counts."""
         self._start()
-        weights, serial = cloudpickle.dumps(Weights.of(self.policy)), next(self._evaluations)
+        weights, serial = self._weights(), next(self._evaluations)
         edges = [len(plan.numbers) * i // len(self.remotes) for i in range(len(self.remotes) + 1)]
         shares = [dataclasses.replace(plan, numbers=plan.numbers[a:b]) for a, b in itertools.pairwise(edges)]
         rows: dict[int, list[dict[str, Any]]] = {}
@@ -131,6 +133,10 @@ class Supervisor:
 
     def close(self) -> None:
         self._finalizer()
+
+    def _weights(self) -> bytes:
+        untouched = not (users_layers(self.policy) or self._built.code_changed())
+        return cloudpickle.dumps(self.policy.snapshot(witnessed=not untouched))
 
     def _start(self) -> None:
         """Put off until first use, as a resume first brings the acting path that the workers must take."""

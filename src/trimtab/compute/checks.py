@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from trimtab.compute.attributes import hidden_parameters
 from trimtab.compute.optimizer import Adam
 from trimtab.errors import TrimtabError
 
@@ -18,6 +19,12 @@ def check_update(module: nn.Module, update: Callable[[], object]) -> None:
         [name for parameter, name in trainable.items() if parameter not in owned],
         "No optimiser trains these parameters",
         "Create them before the optimiser is built, or freeze them with requires_grad_(False).",
+    )
+
+    _refuse(
+        hidden_parameters(module),
+        "These parameters are not registered with their module, so they would never learn",
+        "Hold layers in an nn.ModuleList or nn.ModuleDict, or freeze them with requires_grad_(False).",
     )
 
     before = {parameter: parameter.detach().clone() for parameter in owned}

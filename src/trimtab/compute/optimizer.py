@@ -1,7 +1,8 @@
 """Adam and target networks, written as plain tensor operations so that an update traces whole."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from itertools import groupby
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from trimtab.errors import TrimtabError
 
+Named = Iterable[tuple[str, nn.Parameter]]
 BETA1, BETA2 = 0.9, 0.999
 # BLAS picks its kernels, and so the order of its sums, by alignment. With this one, a parameter
 # in the flat buffer gives the same bits as a copy of it that was allocated alone.
@@ -25,7 +27,8 @@ class Witnessed(NamedTuple):
 class Adam(nn.Module):
     """Adam with gradient clipping and decoupled weight decay, over one flat buffer.
 
-    The parameters become views of `weights`, and stay registered only where they were.
+    The parameters become views of `weights`, and stay registered only where they were. Given a function
+    that lists them, `refresh` also finds those that were added or replaced.
     """
 
     weights: Tensor
@@ -36,7 +39,7 @@ class Adam(nn.Module):
 
     def __init__(
         self,
-        named_parameters: Iterable[tuple[str, nn.Parameter]],
+        named_parameters: Named | Callable[[], Named],
         *,
         max_grad_norm: float | None = None,
         weight_decay: float = 0.0,
@@ -44,34 +47,65 @@ class Adam(nn.Module):
     ) -> None:
         super().__init__()
         self.max_grad_norm, self.weight_decay, self.eps = max_grad_norm, weight_decay, eps
+        self._named = named_parameters if callable(named_parameters) else list(named_parameters).copy
+        if not (names := self._trainable()):
+            raise TrimtabError("There is nothing to train: every parameter is frozen (requires_grad=False).")
+        like = next(iter(names))
+        self.register_buffer("weights", like.new_zeros(0), persistent=False)
+        for name in ("first", "second"):
+            self.register_buffer(name, like.new_zeros(0))
+        for name in ("count", "faults"):
+            self.register_buffer(name, like.new_zeros((), dtype=torch.int64))
+        self.witnessed: list[Witnessed] | None = None
+        self.trained: list[Tensor] = []
+        self.spans: list[slice] = []
+        self.missed: list[int] = []  # How many steps had been taken when each parameter joined.
+        self.refresh()
+
+    def _trainable(self) -> dict[Tensor, str]:
         names: dict[Tensor, str] = {}
-        for name, parameter in named_parameters:
+        for name, parameter in self._named():
             if parameter.requires_grad:
                 names.setdefault(parameter, name)
-        if not names:
-            raise TrimtabError("There is nothing to train: every parameter is frozen (requires_grad=False).")
-        self.names = list(names.values())
-        self.trained = list(names)
-        self.witnessed: list[Witnessed] | None = None
+        return names
 
-        like = self.trained[0]
-        self.spans: list[slice] = []
-        size = 0
+    def refresh(self) -> None:
+        """Let go of the parameters that have been frozen, and start afresh on those that now train."""
+        names = self._trainable()
+        if list(map(id, names)) == list(map(id, self.trained)):
+            return
+        kept = {
+            trained: (self.first[span], self.second[span], missed)
+            for trained, span, missed in zip(self.trained, self.spans, self.missed, strict=True)
+        }
+        self.names, self.trained, self.spans, size = list(names.values()), list(names), [], 0
         for trained, name in names.items():
-            if (trained.dtype, trained.device) != (like.dtype, like.device):
+            if (trained.dtype, trained.device) != (self.weights.dtype, self.weights.device):
                 raise TrimtabError(
-                    f"Parameter '{name}' is {trained.dtype} on {trained.device}, but '{self.names[0]}' is "
-                    f"{like.dtype} on {like.device}. Give all parameters one dtype and device."
+                    f"Parameter '{name}' is {trained.dtype} on {trained.device}, but others are "
+                    f"{self.weights.dtype} on {self.weights.device}. Give all one dtype and device."
                 )
             self.spans.append(slice(size, size + trained.numel()))
             size += trained.numel() + _padding(trained)
-        self.register_buffer("weights", like.new_zeros(size), persistent=False)
-        self.register_buffer("first", like.new_zeros(size))
-        self.register_buffer("second", like.new_zeros(size))
-        self.register_buffer("count", like.new_zeros((), dtype=torch.int64))
-        self.register_buffer("faults", like.new_zeros((), dtype=torch.int64))
+        self.weights, self.first, self.second = (self.weights.new_zeros(size) for _ in range(3))
+        self.missed = []
         for trained, span in zip(self.trained, self.spans, strict=True):
             trained.data = self.weights[span].view(trained.shape).copy_(trained.detach())
+            self.first[span], self.second[span], missed = kept.pop(trained, (0, 0, int(self.count)))
+            self.missed.append(missed)
+        for frozen in kept:
+            frozen.data = frozen.data.clone()
+
+    def membership(self) -> dict[str, int]:
+        """Which parameters train, each with its `missed`."""
+        self.refresh()
+        return dict(zip(self.names, self.missed, strict=True))
+
+    def load_membership(self, membership: dict[str, int]) -> None:
+        for name, parameter in self._named():
+            parameter.requires_grad_(name in membership)
+        self.refresh()
+        self.missed = [membership[name] for name in self.names]
 
     def offset(self, parameter: Tensor) -> int:
         """Where the parameter starts in `weights`, `first` and `second`."""
@@ -93,6 +127,8 @@ class Adam(nn.Module):
 
         A non-finite loss or gradient changes nothing but `faults`.
         """
+        if not self.trained:
+            return loss.new_zeros(())
         gradients: tuple[Tensor | None, ...] = (None,) * len(self.trained)
         if loss.requires_grad:
             gradients = torch.autograd.grad(loss, self.trained, allow_unused=True)
@@ -118,28 +154,33 @@ class Adam(nn.Module):
         # A branch would need a device sync and could not be traced, so a fault scales every change by 0.
         finite = (norm + loss.reshape(())).abs() < torch.inf
         self.faults.add_(~finite)
-        count = self.count.add_(finite).clamp(min=1).double()
-        gate = finite.double()
+        count, gate = self.count.add_(finite), finite.double()
         clip = gate if self.max_grad_norm is None else (self.max_grad_norm / (norm + 1e-6)).clamp(max=1.0)
-        rate = gate * learning_rate.reshape(())
-        root_correction = (1 - BETA2**count).sqrt()
         # Stacked so that the compiler works them out once, and not again for each weight.
-        scalars = (
-            torch.where(finite, clip, gate),
-            gate * (1 - BETA1),
-            gate * (1 - BETA2),
-            rate * root_correction / (1 - BETA1**count),
-            self.eps * root_correction,
-        )
-        scale, first_rate, second_rate, step_size, eps = torch.stack(scalars).to(gradient.dtype).unbind()
-
+        scalars = torch.where(finite, clip, gate), gate * (1 - BETA1), gate * (1 - BETA2)
+        scale, first_rate, second_rate = torch.stack(scalars).to(gradient.dtype).unbind()
         gradient.mul_(scale).masked_fill_(~finite, 0.0)
         self.first.lerp_(gradient, first_rate)
         self.second.lerp_(gradient.square_(), second_rate)
-        if self.weight_decay:
-            self.weights.mul_(1 - rate * self.weight_decay)
-        self.weights.addcdiv_(self.first * step_size, self.second.sqrt().add_(eps), value=-1)
+
+        for missed, (weights, first, second) in self._groups():
+            age, rate = (count - missed).clamp(min=1).double(), gate * learning_rate.reshape(())
+            root_correction = (1 - BETA2**age).sqrt()
+            sizes = rate * root_correction / (1 - BETA1**age), self.eps * root_correction
+            step_size, eps = torch.stack(sizes).to(gradient.dtype).unbind()
+            if self.weight_decay:
+                weights.mul_(1 - rate * self.weight_decay)
+            weights.addcdiv_(first * step_size, second.sqrt().add_(eps), value=-1)
         return norm
+
+    def _groups(self) -> list[tuple[int, list[Tensor]]]:
+        """The stretches of the flat buffers whose parameters joined together. Usually there is one."""
+        buffers = [self.weights, self.first, self.second]
+        runs = [(key, list(run)) for key, run in groupby(range(len(self.missed)), self.missed.__getitem__)]
+        if len(runs) == 1:
+            return [(runs[0][0], buffers)]
+        spans = [(key, slice(self.spans[run[0]].start, self.spans[run[-1]].stop)) for key, run in runs]
+        return [(key, [buffer[span] for buffer in buffers]) for key, span in spans]
 
 
 def _padding(parameter: Tensor) -> int:

@@ -52,36 +52,6 @@ def undone(module: nn.Module) -> Iterator[list[str]]:
             np.random.set_state(numpy_state)
 
 
-def plain_settings(module: nn.Module) -> dict[str, tuple[dict[str, Any], str]]:
-    """Where the values are that a callback might change in a user's layers, such as a dropout rate."""
-    return {
-        _join(prefix or type(part).__name__, name): (vars(part), name)
-        for prefix, part in module.named_modules()
-        if type(part) is not nn.Linear and not type(part).__module__.startswith("trimtab.")
-        for name, value in vars(part).items()
-        if isinstance(value, int | float | str) and name != "training"
-    }
-
-
-@contextmanager
-def values_read(module: nn.Module) -> Iterator[dict[str, tuple[dict[str, Any], str]]]:
-    """Gather those of the `plain_settings` that are read meanwhile, which a trace would freeze."""
-    settings = plain_settings(module)
-    names = {(id(owner), key): name for name, (owner, key) in settings.items()}
-    found: dict[str, tuple[dict[str, Any], str]] = {}
-
-    def spy(part: nn.Module, key: str) -> Any:
-        if name := names.get((id(object.__getattribute__(part, "__dict__")), key)):
-            found[name] = settings[name]
-        return object.__getattribute__(part, key)
-
-    nn.Module.__getattribute__ = spy  # type: ignore[method-assign, assignment]
-    try:
-        yield found
-    finally:
-        del nn.Module.__getattribute__
-
-
 class _Saved:
     """The contents of a dict of attributes, and of the containers and generators directly in it."""
 

@@ -1,7 +1,7 @@
 """A step is a function of tensors with static shapes, stated once and run eagerly or compiled."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,8 @@ from trimtab.compute.cache import load_or_build
 from trimtab.compute.checks import check_update, first_difference
 from trimtab.compute.graph import Flat, Graph, Uncompilable
 from trimtab.compute.optimizer import Adam
-from trimtab.compute.state import tensors_of, undone, values_read
+from trimtab.compute.state import tensors_of, undone
+from trimtab.compute.watch import Watch
 from trimtab.errors import TrimtabError, notify
 
 Mode = Literal["auto", "on", "off"]
@@ -77,10 +78,22 @@ class Step:
         self.compute, self.name, self.function, self.module = compute, name, function, module
         self.training, self.eager_reason = training, eager_reason
         self._modes = _modes(module, training)
+        self._watch = Watch(module)
         self._run: Function = self._first_call
 
     def __call__(self, inputs: Tensors) -> Tensors:
         return self._run(inputs)
+
+    @property
+    def rewired(self) -> bool:
+        """Whether the module has other layers or hooks than it was built with."""
+        return self._watch.built.code_changed()
+
+    def refresh(self) -> bool:
+        """Call it once the user's code may have run. True if the module was touched: the choice is open."""
+        if touched := self._watch.touched():
+            self._modes, self._run = _modes(self.module, self.training), self._first_call
+        return touched
 
     def rehearse(self, inputs: Tensors) -> tuple[Tensors, Tensors]:
         """The outputs of an eager call and the module's tensors after it, leaving no trace."""
@@ -94,6 +107,10 @@ class Step:
     def gives_way_to(self, fused: Function | None, inputs: Tensors) -> bool:
         """Before the first call: whether to use `fused`, a hand-written form, in this step's place."""
         compute, recorded = self.compute, self.compute.paths.get(self.name)
+        touched = self._watch.built.changed()
+        if fused is None and touched and recorded == "fused":
+            recorded = None
+            del compute.paths[self.name]
         if not compute.allows_fused(self.name) or (fused is None and recorded is None):
             return False
         if fused is None:
@@ -130,6 +147,7 @@ class Step:
         return self._run(inputs)
 
     def _choose(self, inputs: Tensors) -> Function:
+        self._watch.read = {}
         compute, recorded = self.compute, self.compute.paths.get(self.name)
         if compute.mode == "off" or recorded == "eager":
             compute.paths[self.name] = "eager"
@@ -137,8 +155,16 @@ class Step:
         if compute.mode == "auto" and self.eager_reason and recorded != "compiled":
             compute.fall_back(self.name, self.eager_reason)
             return self._eager
+        # A fault in the function itself is raised here, as it is.
+        with undone(self.module) as changed, self._watch.reading():
+            output_keys = list(self._eager(_cloned(inputs)))
+        if departure := self._watch.departure():
+            compute.fall_back(self.name, departure)
+            return self._eager
         try:
-            compiled = self._compile(inputs)
+            if changed:
+                raise Uncompilable(f"it changes {', '.join(changed)} in Python (keep such state in a buffer)")
+            compiled = self._compile(inputs, output_keys)
             # A recorded path has passed this, and a tie that tips the other way must not stop a resume.
             if recorded != "compiled":
                 self._compare(compiled, inputs)
@@ -153,16 +179,11 @@ class Step:
         compute.paths[self.name] = "compiled"
         return compiled
 
-    def _compile(self, inputs: Tensors) -> Function:
+    def _compile(self, inputs: Tensors, output_keys: list[str]) -> Function:
         if self.compute.device.type != "cpu":
             raise Uncompilable(
                 f"steps are compiled for the CPU only, and the device is {self.compute.device}"
             )
-        # A fault in the function itself is raised here, as it is.
-        with undone(self.module) as changed, values_read(self.module) as read:
-            output_keys = list(self._eager(_cloned(inputs)))
-        if changed:
-            raise Uncompilable(f"it changes {', '.join(changed)} in Python (keep such state in a buffer)")
 
         def flat(tensors: list[Tensor]) -> list[Tensor]:
             return list(self._eager(dict(zip(inputs, tensors, strict=True))).values())
@@ -175,7 +196,7 @@ class Step:
             raise
         except Exception as error:
             raise Uncompilable(f"PyTorch could not compile it ({_summary(error)})") from error
-        return self._watching(read, self._bind(library, graph.state, inputs, output_keys))
+        return self._watching(self._bind(library, graph.state, inputs, output_keys))
 
     def _bind(self, library: Flat, state: list[Tensor], example: Tensors, output_keys: list[str]) -> Function:
         layout = [(key, tensor.shape, tensor.dtype) for key, tensor in example.items()]
@@ -195,16 +216,17 @@ class Step:
 
         return run
 
-    def _watching(self, read: dict[str, tuple[dict[str, Any], str]], compiled: Function) -> Function:
-        """`compiled`, for as long as the Python values that it froze stay as they are."""
-        frozen = [(name, owner, key, owner[key]) for name, (owner, key) in read.items()]
+    def _watching(self, compiled: Function) -> Function:
+        """`compiled`, with a look at each call, as a learner may change a number between two updates."""
+        places = [(vars(part), key) for (_, key), part in self._watch.read.items() if key in vars(part)]
+        frozen = [(owner, key, owner[key]) for owner, key in places if not callable(owner[key])]
 
         def run(inputs: Tensors) -> Tensors:
-            for name, owner, key, value in frozen:
-                if owner[key] is not value and owner[key] != value:
-                    self.compute.fall_back(self.name, f"{name} has changed (keep such state in a buffer)")
-                    self._run = self._eager
-                    return self._eager(inputs)
+            for owner, key, value in frozen:
+                if owner[key] is not value:
+                    if self.refresh():
+                        return self(inputs)
+                    self._run = self._watching(compiled)
             return compiled(inputs)
 
         return run if frozen else compiled
@@ -231,6 +253,9 @@ def _modes(module: nn.Module, training: bool) -> list[tuple[dict[str, object], b
     """The flags that `module.train(training)` sets. Writing them directly is far quicker than that call."""
     before = [(part, part.training) for part in module.modules()]
     module.train(training)
+    for part in module.modules():  # A frozen BatchNorm keeps its statistics too.
+        if (parameters := list(part.parameters())) and not any(p.requires_grad for p in parameters):
+            part.eval()
     modes = [(vars(part), part.training) for part, _ in before]
     for part, mode in before:
         part.training = mode

@@ -212,7 +212,7 @@ class Network(nn.Module):
         self.actor = Torso(fields, architecture)
         self.heads = nn.ModuleList(Head(self.actor.size, part, architecture) for part in distribution.parts)
         self.critic = Torso(fields, architecture) if architecture.critic == "separate" else None
-        self.value = nn.Linear(self.actor.size, 1) if architecture.critic else None
+        self.value = nn.Linear((self.critic or self.actor).size, 1) if architecture.critic else None
         if self.value is not None and architecture.orthogonal:
             _orthogonal(self.value, 1.0)
         self.state_size = sum(part.state_size for part in self.modules() if isinstance(part, Memory))

@@ -10,19 +10,25 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from trimtab.compute.attributes import attributes_of, load_attributes
 from trimtab.envs.masks import MASK, MaskSource, as_mask, check_masks, mask_from_observation
-from trimtab.errors import TrimtabError
+from trimtab.errors import TrimtabError, notify
 from trimtab.policies.export import export_onnx
 from trimtab.policies.history import PreviousReward
 from trimtab.policies.joint import ActionDistribution
 from trimtab.policies.networks import Architecture, Network, NetworkFactory
 from trimtab.policies.pipeline import Pipeline, transform_from_data, transform_to_data
 from trimtab.policies.transforms import Fields, Flatten, Normalize, Transform, is_image
+from trimtab.policies.witness import disagrees, witness
 from trimtab.spaces.batches import first_fault, space_from_data, space_to_data
 from trimtab.spaces.layout import Arrays, Layout
 from trimtab.storage import save_tree
 
 MEMORY = "#memory"
+UNSTORED = (
+    "Its code differs, or depends on what weights and attributes do not hold: a hook, a swapped layer, or "
+    "a value in a closure or a global. Keep such values in the module, and make layers in `network`."
+)
 
 
 class Policy(nn.Module):
@@ -238,9 +244,27 @@ class Policy(nn.Module):
             "architecture": architecture | {"network": self.architecture.network is not None},
             "transforms": [transform_to_data(transform) for transform in self.transforms],
             "mask_source": self.mask_source,
+        } | self.snapshot()
+
+    def snapshot(self, witnessed: bool = True) -> dict[str, Any]:
+        """What can change in a policy during a run."""
+        return {
             "exploration": self.exploration,
-            "weights": dict(self.state_dict()),
+            # A pickled tensor would bring along the optimiser's whole buffer, of which it is a view.
+            "weights": {
+                name: value.cpu().numpy().copy() if isinstance(value, Tensor) else value
+                for name, value in self.state_dict().items()
+            },
+            "attributes": attributes_of(self),
+            "witness": witness(self) if witnessed else None,
         }
+
+    def restore(self, snapshot: dict[str, Any]) -> bool:
+        """False if the policy then computes something else than the one that the snapshot is from."""
+        load_weights(self, snapshot["weights"])
+        load_attributes(self, snapshot["attributes"])
+        self.exploration = snapshot["exploration"]
+        return not disagrees(self, snapshot["witness"])
 
     @classmethod
     def from_data(
@@ -280,8 +304,8 @@ class Policy(nn.Module):
                 raise TrimtabError(
                     f"This policy was not trained with that {type(transform).__name__}: leave it out."
                 )
-        policy.exploration = data["exploration"]
-        load_weights(policy, data["weights"])
+        if not policy.restore(data):
+            notify(f"The loaded policy does not act as the trained one did. {UNSTORED}")
         return policy
 
     def save(self, path: str | Path) -> None:

@@ -31,12 +31,14 @@ class FusedActor(TorchActor):
 
     def __init__(self, policy: Policy, compute: Compute, num_envs: int, exploration: Exploration) -> None:
         super().__init__(policy, compute, num_envs, exploration)
-        self.packed = Packed(policy) if covers(policy) and not exploration else None
+        self.explores = bool(exploration)
         self.chosen = False
 
     def begin(self, rollout: Rollout, noise: np.ndarray) -> None:
         super().begin(rollout, noise)
-        if not self.chosen:
+        if self.touched or not self.chosen:
+            covered = not (self.explores or self.step.rewired) and covers(self.policy)
+            self.packed = Packed(self.policy) if covered else None
             for buffer, source in self.sources:
                 buffer[...] = source[0]
             if not self.step.gives_way_to(self._act_on_tensors if self.packed else None, self.tensors):

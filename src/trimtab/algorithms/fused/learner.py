@@ -24,9 +24,15 @@ class FusedPPOLearner(PPOLearner):
     def __init__(self, settings: PPO, context: Context) -> None:
         super().__init__(settings, context)
         self.make_actor = FusedActor
-        covered = covers(self.policy) and self.policy.network.critic is not None and not settings.adaptive_kl
-        self.kernels = Kernels(self.policy, self.adam, settings) if covered else None
-        self.chosen = False
+        self.choose_again()
+
+    def choose_again(self) -> None:
+        policy, self.chosen = self.policy, False
+        covered = covers(policy) and policy.network.critic is not None and not self.settings.adaptive_kl
+        whole = len(self.adam.trained) == len(list(policy.parameters())) and not any(self.adam.missed)
+        self.kernels = (
+            Kernels(policy, self.adam, self.settings) if covered and whole and not self.step.rewired else None
+        )
 
     def state_values(self, inputs: Arrays) -> np.ndarray:
         if self.kernels and self.context.compute.allows_fused("update"):
