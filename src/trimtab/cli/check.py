@@ -20,10 +20,11 @@ def check(
     from rich.text import Text
 
     from trimtab.envs.check import check_task
+    from trimtab.envs.factory import open_envs
     from trimtab.envs.task import as_task
 
     task = as_task(env, assignments(env_arg))
-    task.release(task.make())  # A wrong name is the user's mistake, not the environment's fault.
+    open_envs(task).close()  # A wrong name is the user's mistake, not the environment's fault.
     findings = [[printable(cell) for cell in finding] for finding in check_task(task)]
     if (console := Console()).is_terminal:
         table = Table.grid("", Column(overflow="fold"), Column(overflow="fold"), padding=(0, 2))

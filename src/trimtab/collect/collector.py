@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from trimtab.collect.actor import Actor, Exploration, blank_rollout
-from trimtab.envs.batch import EnvBatch
+from trimtab.envs.base import Envs
 from trimtab.envs.rollout import Rollout
 from trimtab.errors import TrimtabError
 from trimtab.functional.moments import running_returns
@@ -23,13 +23,15 @@ Interleaved = tuple[int, Callable[[Rollout, int, int], Exploration]]
 
 
 class Collector:
-    def __init__(self, envs: EnvBatch, policy: Policy, actor: Actor, metrics: Metrics) -> None:
+    def __init__(self, envs: Envs, policy: Policy, actor: Actor, metrics: Metrics) -> None:
         self.envs, self.policy, self.actor, self.metrics = envs, policy, actor, metrics
         self.history = bool(policy.transforms.history)
         self.current = self._allocate_inputs(envs.size)
         self.past = {k: v for k, v in policy.initial_state(envs.size).items() if k != MEMORY}
         self.returns, self.lengths = np.zeros(envs.size), np.zeros(envs.size)
         self.started = False
+        self.episodes = 0
+        """How many ended in the latest rollout."""
         self._rollouts: tuple[Rollout, Rollout] | None = None
 
     def _allocate_inputs(self, *batch_shape: int) -> Arrays:
@@ -39,20 +41,23 @@ class Collector:
         }
 
     def _allocate(self, steps: int) -> tuple[Rollout, Rollout]:
-        """The rollout, and the environments' view of it, which differs only if transforms look back."""
+        """The rollout, and the environments' view of it, which differs with history or with lessons."""
         size = steps, self.envs.size
         inputs, finals = self._allocate_inputs(steps + 1, self.envs.size), self._allocate_inputs(*size)
         rollout = blank_rollout(self.policy, inputs, finals, size)
-        if not self.history:
-            return rollout, rollout
-        raw = self.envs.reader.allocate
-        return rollout, dataclasses.replace(rollout, inputs=raw(steps + 1, self.envs.size), finals=raw(*size))
+        own: dict[str, Any] = {}
+        if self.history:
+            raw = self.envs.reader.allocate
+            own |= {"inputs": raw(steps + 1, self.envs.size), "finals": raw(*size)}
+        if self.envs.lessons:
+            own |= {"rewards": rollout.rewards.copy(), "terminated": rollout.terminated.copy()}
+        return rollout, dataclasses.replace(rollout, **own)
 
     def collect(
         self, steps: int, number: int, exploration: Exploration, interleaved: Interleaved | None = None
     ) -> Rollout:
         """The run's rollout with this number, of `steps` steps in each environment."""
-        envs, actor = self.envs, self.actor
+        envs, actor, lessons = self.envs, self.actor, self.envs.lessons
         if not self.started:
             envs.start()
             self._open_episodes(list(range(envs.size)))
@@ -62,7 +67,7 @@ class Collector:
         for arrays, current in ((raw.inputs, envs.current), (rollout.inputs, self.current)):
             for name, array in current.items():
                 arrays[name][0] = array
-        rollout.terminated[:] = rollout.truncated[:] = False
+        raw.terminated[:] = raw.truncated[:] = False
         streams = (stream(envs.seed, "noise", index, number) for index in envs.indices)
         actor.begin(
             rollout, np.stack([self.policy.distribution.draw_noise(rng, steps) for rng in streams], 1)
@@ -77,6 +82,8 @@ class Collector:
                 began = perf_counter()
                 any_ended = envs.step(raw, t)
                 env_seconds += perf_counter() - began
+                if lessons:
+                    any_ended |= lessons.draw(raw, rollout, t, envs.call)
                 if self.history:
                     self._look_back(rollout, raw, t)
                 if any_ended and recurrent:
@@ -93,7 +100,7 @@ class Collector:
         envs.finish(raw)
         for name, array in self.current.items():
             array[...] = rollout.inputs[name][-1]
-        self._log(rollout, env_seconds)
+        self._log(raw, env_seconds)
         return rollout
 
     def _remember(self, raw: Arrays, past: Arrays, rewards: np.ndarray) -> tuple[Arrays, Arrays]:
@@ -132,7 +139,7 @@ class Collector:
             array[ended] = raw.finals[name][t, ended]
         samples = torch.from_numpy(rollout.samples[t]).to(self.policy.device)
         self.past["#action"] = self.policy.distribution.encode(samples).cpu().numpy().copy()
-        inputs, self.past = self._remember(successors, self.past, rollout.rewards[t])
+        inputs, self.past = self._remember(successors, self.past, raw.rewards[t])
         for name, array in inputs.items():
             rollout.inputs[name][t + 1] = array
             rollout.finals[name][t, ended] = array[ended]
@@ -144,15 +151,15 @@ class Collector:
         ended = rollout.ended
         returns = running_returns(rollout.rewards, ended, self.returns, 1.0)
         lengths = running_returns(rollout.valid.astype(np.float64), ended, self.lengths, 1.0)
-        if (finished := ended & rollout.valid).any():
+        finished = ended & rollout.valid
+        self.episodes = int(finished.sum())
+        if self.episodes:
             self.metrics.log_many("episode/return", returns[finished])
             self.metrics.log_many("episode/length", lengths[finished])
-        # Means need not wait for the episode's end, which may never come.
-        for log in self.envs.finished_logs + [log.take(only_means=True) for log in self.envs.logs]:
+        for log in self.envs.take_logs():
             for key, value in log.items():
                 if isinstance(value, float):
                     self.metrics.log(f"env/{key}", value)
-        self.envs.finished_logs.clear()
         self.metrics.log("time/env", env_seconds, reduce="max")
 
     def state_dict(self) -> dict[str, Any] | None:

@@ -1,25 +1,23 @@
 """Playing whole episodes for evaluation. An episode's result depends on its number alone."""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete
-from gymnasium.vector import VectorEnv
 
-from trimtab.envs.interface import Interface, Reader, episode_seed, reset, unpack_step
-from trimtab.envs.logs import EpisodeLog
-from trimtab.envs.rollout import Rollout
+from trimtab.envs import atari
+from trimtab.envs.base import Envs
+from trimtab.envs.factory import open_envs
+from trimtab.envs.interface import Interface, Reader, episode_seed, spaces_of
 from trimtab.envs.task import Task
-from trimtab.envs.vector import VectorEnvs
 from trimtab.errors import TrimtabError
 from trimtab.policies.policy import Policy
 from trimtab.seeding import stream
 from trimtab.spaces.layout import Arrays, Layout
 
 STEP_CAP = 10_000
-ATARI_STEP_CAP = 108_000
 Player = Policy | Callable[[Any], Any]
 Playing = Generator[None, None, list[dict[str, Any]]]
 
@@ -41,16 +39,14 @@ class Episode:
     number: int
     rng: np.random.Generator
     state: Arrays
-    fields: Arrays = field(default_factory=dict)
-    log: EpisodeLog = field(default_factory=EpisodeLog)
+    fields: Arrays
     reward: float = 0.0
     total: float = 0.0
     length: int = 0
 
-    def row(self, reader: Reader, capped: bool) -> dict[str, Any]:
+    def row(self, remarks: dict[str, Any], capped: bool) -> dict[str, Any]:
         own = {"episode": self.number, "return": self.total, "length": self.length, "capped": capped}
-        extra = {name: self.fields[name][0] for name in reader.objects} | self.log.take()
-        return own | {f"env/{k}" if k in own or k == "scenario" else k: v for k, v in extra.items()}
+        return own | {f"env/{k}" if k in own or k == "scenario" else k: v for k, v in remarks.items()}
 
 
 def play(player: Player, task: Task, plan: Plan) -> list[dict[str, Any]]:
@@ -67,129 +63,94 @@ def play_by_step(player: Player, task: Task, plan: Plan) -> Playing:
     """`play`, with a pause after each step."""
     if not plan.numbers:
         return []
-    envs = [task.make()]
-    try:
-        game = _Game(player, task, plan, envs[0])
-        if isinstance(envs[0], VectorEnv):
-            yield from game.play_in_rounds(envs[0])
-        else:
-            # A plain function may keep a memory of its own, so it sees one episode at a time.
-            count = min(plan.num_envs, len(plan.numbers)) if isinstance(player, Policy) else 1
-            envs += (task.make() for _ in range(count - 1))
-            yield from game.play(envs)
-        return [game.rows[number] for number in plan.numbers]
-    finally:
-        for env in envs:
-            task.release(env)
+    count = 1  # A plain function may keep a memory of its own, so it sees one episode at a time.
+    if isinstance(player, Policy):
+        count, task = min(plan.num_envs, len(plan.numbers)), task.showing(player.observations.space)
+    with open_envs(task, plan.seed, count) as envs:
+        game = _Game(player, envs, plan)
+        yield from game.play()
+    return [game.rows[number] for number in plan.numbers]
 
 
 class _Game:
-    def __init__(self, player: Player, task: Task, plan: Plan, env: Any) -> None:
-        self.player, self.task, self.plan = player, task, plan
-        self.scenarios = task.scenarios(plan.split)
+    def __init__(self, player: Player, envs: Envs, plan: Plan) -> None:
+        self.player, self.envs, self.plan = player, envs, plan
+        self.scenarios = envs.task.scenarios(plan.split)
         self.rows: dict[int, dict[str, Any]] = {}
-        prefix = "single_" if isinstance(env, VectorEnv) else ""
-        spaces = getattr(env, prefix + "observation_space"), getattr(env, prefix + "action_space")
+        spaces = spaces_of(envs.env)
         if isinstance(player, Policy):
             _check_fit(player.observations, Layout(spaces[0]))
             _check_fit(player.actions, Layout(spaces[1], "action"))
             self.reader = Reader(Interface(*spaces, player.mask_source), player.distribution.choice_sizes())
         else:
             self.reader = Reader(Interface(*spaces, None), [])
-        limit = getattr(env.spec, "max_episode_steps", None) or 0
-        self.cap = plan.max_steps or max(limit, ATARI_STEP_CAP if task.atari else STEP_CAP)
+        envs.prepare(self.reader)
+        limit = max(getattr(layer.spec, "max_episode_steps", None) or 0 for layer in envs.layers)
+        usual = atari.STEP_CAP if atari.is_emulator(envs.layers[-1]) else STEP_CAP
+        self.cap = plan.max_steps or max(limit, usual)
 
-    def _episode(self, number: int) -> Episode:
+    def play(self) -> Iterator[None]:
+        """In rounds, only each column's first episode counts, and the column plays on until all have one."""
+        envs, size, numbers = self.envs, self.envs.size, self.plan.numbers
+        if envs.in_rounds:
+            numbers = sorted({number - number % size + i for number in numbers for i in range(size)})
+        idle, waiting = list(range(size)), list(reversed(numbers))
+        playing: dict[int, Episode] = {}
+        envs.whereabouts = lambda i: f"Evaluation episode {playing[i].number}, step {playing[i].length}"
+        while waiting or playing:
+            openings = {}
+            while waiting and idle:
+                number, i = waiting.pop(), idle.pop()
+                i = number % size if envs.in_rounds else i
+                playing[i] = self._episode(number, i)
+                options = None if self.scenarios is None else {"scenario": self.scenarios[number]}
+                openings[i] = episode_seed(self.plan.seed, "evaluation", number), options
+            if openings:
+                envs.begin(openings)
+            actions = self._act(playing)
+            for episode in playing.values():
+                episode.length += 1
+            for i, (reward, remarks) in envs.advance(actions).items():
+                episode = playing[i]
+                episode.reward = reward
+                episode.total += reward
+                if remarks is not None:
+                    self.rows.setdefault(episode.number, episode.row(remarks, capped=False))
+                elif episode.length >= self.cap:
+                    row = episode.row(envs.remarks(i, envs.current, i), capped=True)
+                    self.rows.setdefault(episode.number, row)
+            over = [i for i, episode in playing.items() if episode.number in self.rows]
+            if not envs.in_rounds or len(over) == size:
+                idle += over
+                for i in over:
+                    del playing[i]
+            yield
+
+    def _episode(self, number: int, i: int) -> Episode:
         state = self.player.initial_state(1) if isinstance(self.player, Policy) else {}
-        return Episode(
-            number, stream(self.plan.seed, "evaluation noise", number), state, self.reader.allocate(1)
-        )
+        fields = {name: array[i : i + 1] for name, array in self.envs.current.items()}
+        return Episode(number, stream(self.plan.seed, "evaluation noise", number), state, fields)
 
-    def _seed(self, number: int) -> int:
-        return episode_seed(self.plan.seed, "evaluation", number)
-
-    def play(self, idle: list[Any]) -> Iterator[None]:
-        idle, waiting = list(idle), list(reversed(self.plan.numbers))
-        playing: list[tuple[Episode, Any]] = []
-        try:
-            while waiting or playing:
-                while waiting and idle:
-                    episode, env = self._episode(waiting.pop()), idle.pop()
-                    options = None if self.scenarios is None else {"scenario": self.scenarios[episode.number]}
-                    self._observe(episode, env, *reset(env, self._seed(episode.number), options), final=False)
-                    playing.append((episode, env))
-                for (episode, env), action in zip(playing, self._act([e for e, _ in playing]), strict=True):
-                    episode.length += 1
-                    observation, episode.reward, terminated, truncated, info = unpack_step(env.step(action))
-                    episode.total += episode.reward
-                    self._observe(episode, env, observation, info, final=terminated or truncated)
-                    if terminated or truncated or episode.length >= self.cap:
-                        self.rows[episode.number] = episode.row(self.reader, not (terminated or truncated))
-                        idle.append(env)
-                playing = [pair for pair in playing if pair[0].number not in self.rows]
-                yield
-        except TrimtabError as error:
-            raise TrimtabError(
-                f"Evaluation episode {episode.number}, step {episode.length}: {error}"
-            ) from None
-
-    def _observe(self, episode: Episode, env: Any, observation: Any, info: dict, final: bool) -> None:
-        self.reader.write(episode.fields, 0, observation, self.reader.mask_of(env, info), final)
-        if fault := self.reader.fault(episode.fields, 0):
-            raise TrimtabError(f"{fault[1]}.")
-        episode.log.add(info.get("log"))
-
-    def play_in_rounds(self, env: VectorEnv) -> Iterator[None]:
-        """Each round resets the whole VectorEnv and counts only the first episode in each of its slots."""
-        size, reader = env.num_envs, self.reader
-        envs = VectorEnvs(self.task, reader, self.plan.seed, range(size), env)
-        flags = np.zeros((3, 1, size), np.bool_)
-        flags[2] = True
-        step = Rollout(
-            *(reader.allocate(2, size), reader.allocate(1, size), reader.actions.allocate(1, size)),
-            *(np.zeros(0), np.zeros(0), np.zeros((1, size)), *flags),
-        )
-        for first in sorted({number - number % size for number in self.plan.numbers}):
-            episodes = [self._episode(first + i) for i in range(size)]
-            envs.start([self._seed(episode.number) for episode in episodes])
-            current = envs.current
-            while any(episode.number not in self.rows for episode in episodes):
-                for i, episode in enumerate(episodes):
-                    episode.fields = {name: array[i : i + 1] for name, array in current.items()}
-                for i, action in enumerate(self._act(episodes)):
-                    for name, value in reader.actions.flatten(action).items():
-                        step.actions[name][0, i] = value
-                flags[:2] = False
-                envs.step(step, 0)
-                current = {name: array[1] for name, array in step.inputs.items()}
-                logs = {log.pop("#env"): log for log in envs.finished_logs}
-                envs.finished_logs.clear()
-                for i, (episode, ended) in enumerate(zip(episodes, step.ended[0], strict=True)):
-                    episode.reward = float(step.rewards[0, i])
-                    episode.total += episode.reward
-                    episode.length += 1
-                    if episode.number not in self.rows and (ended or episode.length >= self.cap):
-                        episode.log.add(logs.get(i) if ended else envs.logs[i].take())
-                        self.rows[episode.number] = episode.row(reader, not ended)
-                yield
-
-    def _legal(self, action: Any) -> Any:
+    def _ask(self, i: int, episode: Episode) -> Any:
         """Many environments would score a function's impossible choice without a word."""
-        space = self.reader.actions.space
+        action, space = (
+            self.player(self.reader.observations.item(episode.fields, 0)),
+            self.reader.actions.space,
+        )
         if isinstance(space, Discrete) and (
             np.ndim(action) or action not in range(space.start, space.start + space.n)
         ):
-            raise TrimtabError(f"The policy chose {action!r}, which is not in {space}.")
+            self.envs.fail(i, f"The policy chose {action!r}, which is not in {space}.")
         return action
 
-    def _act(self, episodes: list[Episode]) -> list[Any]:
+    def _act(self, playing: dict[int, Episode]) -> dict[int, Any]:
         policy = self.player
         if not isinstance(policy, Policy):
-            return [self._legal(policy(self.reader.observations.item(e.fields, 0))) for e in episodes]
+            return {i: self._ask(i, episode) for i, episode in playing.items()}
         # Sums depend on a batch's size and a row's place in it, so both are fixed for each episode.
         size = 4 if policy.convolutional else 16
         batches: list[dict[int, Episode]] = []
-        for episode in episodes:
+        for episode in playing.values():
             place = episode.number % size
             if not (free := [batch for batch in batches if place not in batch]):
                 batches.append({})
@@ -212,7 +173,7 @@ class _Game:
             for place, episode in batch.items():
                 episode.state = {name: array[place : place + 1] for name, array in state.items()}
                 actions[episode.number] = policy.actions.item(chosen, place)
-        return [actions[episode.number] for episode in episodes]
+        return {i: actions[episode.number] for i, episode in playing.items()}
 
 
 def _check_fit(trained: Layout, given: Layout) -> None:

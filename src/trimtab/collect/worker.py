@@ -7,7 +7,6 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from gymnasium.vector import VectorEnv
 
 from trimtab.collect.actor import Actor, ActorFactory, Exploration, blank_rollout
 from trimtab.collect.collector import Collector, Interleaved
@@ -15,12 +14,12 @@ from trimtab.collect.episodes import Plan, play
 from trimtab.compute.scope import torch_scope
 from trimtab.compute.state import undone
 from trimtab.compute.step import Compute
+from trimtab.envs.base import Envs
+from trimtab.envs.factory import open_envs
 from trimtab.envs.interface import Interface, Reader
 from trimtab.envs.masks import MASK
-from trimtab.envs.plain import PlainEnvs, Probe
 from trimtab.envs.rollout import Rollout
 from trimtab.envs.task import Task
-from trimtab.envs.vector import VectorEnvs
 from trimtab.metrics.metrics import Metrics
 from trimtab.policies.policy import Policy
 from trimtab.seeding import derive_seed, stream
@@ -58,6 +57,8 @@ class Harvest:
     summaries: list[Any]
     """For each stateful transform, what it saw in this rollout."""
     metrics: Any
+    episodes: int
+    """How many ended, by the environment's own count."""
     lag: int = 0
     """How many iterations ago the policy that acted was the driver's."""
     fresh: dict[int, str] = field(default_factory=dict)
@@ -66,23 +67,15 @@ class Harvest:
 
 class Worker:
     def __init__(
-        self, spec: WorkerSpec, index: int, policy: Policy, compute: Compute, probe: Probe | None = None
+        self, spec: WorkerSpec, index: int, policy: Policy, compute: Compute, envs: Envs | None = None
     ) -> None:
-        """`probe` holds the first environment, if that is made already."""
+        """`envs` are its own, if they are open already."""
         self.spec, self.index, self.policy = spec, index, policy
-        size = spec.envs_each
-        indices = range(index * size, (index + 1) * size)
-        reader = Reader(spec.interface, policy.distribution.choice_sizes())
         with self._scope("build"):
-            probe = probe or Probe(spec.task, spec.seed, size)
-            envs = (
-                VectorEnvs(spec.task, reader, spec.seed, indices, probe.env)
-                if isinstance(probe.env, VectorEnv)
-                else PlainEnvs(spec.task, reader, spec.seed, indices, spec.num_envs, probe)
-            )
-            self.collector = Collector(
-                envs, policy, spec.make_actor(policy, compute, size, spec.exploration), Metrics()
-            )
+            envs = envs or open_envs(spec.task, spec.seed, spec.num_envs, spec.workers, index, batched=True)
+            envs.prepare(Reader(spec.interface, policy.distribution.choice_sizes()))
+            actor = spec.make_actor(policy, compute, envs.size, spec.exploration)
+            self.collector = Collector(envs, policy, actor, Metrics())
 
     def _scope(self, *name: str | int) -> Any:
         seed = derive_seed(self.spec.seed, "worker", self.index, *name)
@@ -102,7 +95,7 @@ class Worker:
                 if self.policy.transforms.training:
                     self.policy.transforms.eval()
                 summaries = self.policy.transforms.summarize(seen)
-        return Harvest(rollout, summaries, self.collector.metrics.drain())
+        return Harvest(rollout, summaries, self.collector.metrics.drain(), self.collector.episodes)
 
     def evaluate(self, plan: Plan) -> list[dict[str, Any]]:
         with torch_scope(plan.seed, self.spec.threads, self.policy.device):
@@ -161,8 +154,8 @@ class Workers(Protocol):
 class InlineWorkers:
     """Workers that take turns in the driver's process, and share its policy."""
 
-    def __init__(self, spec: WorkerSpec, policy: Policy, compute: Compute, probe: Probe) -> None:
-        self.workers = [Worker(spec, i, policy, compute, None if i else probe) for i in range(spec.workers)]
+    def __init__(self, spec: WorkerSpec, policy: Policy, compute: Compute, first: Envs) -> None:
+        self.workers = [Worker(spec, i, policy, compute, None if i else first) for i in range(spec.workers)]
         # By request number: the workers' states before it, and their harvests.
         self._ahead: dict[int, tuple[list[Any], list[Harvest]]] = {}
 

@@ -13,8 +13,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.utils.env_checker import check_env
 
+from trimtab.envs.interface import legal_actions
 from trimtab.envs.masks import mask_leaves
-from trimtab.envs.random_play import Player, legal_actions
+from trimtab.envs.random_play import Player
 from trimtab.envs.task import Task
 from trimtab.errors import TrimtabError
 from trimtab.functional.moments import Moments
@@ -52,6 +53,7 @@ def check_task(task: Task) -> Iterator[Finding]:
             where = f"{Path(place.filename).name}, line {place.lineno}"
             yield Finding("fault", topic, f"{type(error).__name__} in {where}: {error}")
             return
+        yield from (Finding("advice", "Wrappers", text) for text in player.envs.notices(player.interface))
         yield _speed(seen.steps / player.seconds)
         yield _episodes(seen)
         yield from _observations(seen, player)
@@ -108,7 +110,7 @@ class _AsInTraining(gym.Wrapper):
 
 
 def _gymnasium(task: Task, player: Player) -> Iterator[Finding]:
-    if player.batched:
+    if player.envs.in_rounds:
         yield Finding("ok", "Gymnasium", "Not run: its checker does not take a VectorEnv.")
         return
     env, failure = task.make(), None
@@ -142,8 +144,8 @@ def _reproduction(task: Task, rollouts: int) -> Finding:
             return Finding("fault", "Seeds", text)
         with Player(task) as restored:
             reasons = restored.envs.load_state_dict(first.envs.state_dict())
-            if reasons and first.batched:
-                text = f"It reproduces, but has no state_dict and load_state_dict. {fresh}"
+            if reasons and first.envs.in_rounds:
+                text = f"It reproduces from its seed, but {reasons[0]}. {fresh}"
                 return Finding("advice", "Seeds", text)
             if reasons or restored.follow(first, rollouts // 2):
                 text = (

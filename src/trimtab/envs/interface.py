@@ -9,13 +9,12 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import VectorEnv
 
 from trimtab.envs import masks
 from trimtab.envs.masks import MASK, MaskSource
 from trimtab.errors import TrimtabError
 from trimtab.seeding import derive_seed
-from trimtab.spaces.batches import first_fault
+from trimtab.spaces.batches import bounds, first_fault
 from trimtab.spaces.layout import Arrays, Layout
 from trimtab.storage import check_storable
 
@@ -61,15 +60,31 @@ def unpack_step(result: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
     return observation, float(reward), bool(terminated), bool(truncated), info
 
 
-def call_action_masks(env: gym.Env | VectorEnv) -> Any:
-    """What `action_masks()` returns, or None if the environment has no such method."""
-    if isinstance(env, gym.Env):
-        return env.get_wrapper_attr("action_masks")() if env.has_wrapper_attr("action_masks") else None
-    inner: Any = env.unwrapped
-    if hasattr(inner, "action_masks"):
-        return inner.action_masks()
-    if hasattr(inner, "call") and all(inner.call("has_wrapper_attr", "action_masks")):
-        return inner.call("action_masks")
+def layers_of(env: Any) -> list[Any]:
+    """An environment's wrappers from the outside in, and last the environment itself."""
+    return [env, *layers_of(env.env)] if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper) else [env]
+
+
+def spaces_of(env: Any) -> tuple[gym.Space, gym.Space]:
+    """One column's observation and action spaces."""
+    prefix = "single_" if hasattr(env, "num_envs") and hasattr(env, "single_action_space") else ""
+    for name in ("observation_space", "action_space"):
+        if not isinstance(getattr(env, prefix + name, None), gym.Space):
+            raise TrimtabError(f"The environment needs a Gymnasium space as its {prefix}{name}.")
+    return getattr(env, prefix + "observation_space"), getattr(env, prefix + "action_space")
+
+
+def call_action_masks(env: Any) -> Any:
+    """What the outermost `action_masks()` returns, or None if there is no such method."""
+    for layer in layers_of(env):
+        if hasattr(layer, "action_masks"):
+            return layer.action_masks()
+    if (
+        hasattr(layer, "call")
+        and hasattr(layer, "num_envs")
+        and all(layer.call("has_wrapper_attr", "action_masks"))
+    ):
+        return layer.call("action_masks")
     return None
 
 
@@ -82,12 +97,8 @@ class Interface:
     @classmethod
     def of(cls, env: Any, options: dict[str, Any] | None = None, reset: Reset = reset) -> "Interface":
         """May reset the environment once, as only that shows whether `info` holds a mask."""
-        prefix = "single_" if isinstance(env, VectorEnv) else ""
-        for name in ("observation_space", "action_space"):
-            if not isinstance(getattr(env, prefix + name, None), gym.Space):
-                raise TrimtabError(f"The environment needs a Gymnasium space as its {prefix}{name}.")
-        observations = Layout(getattr(env, prefix + "observation_space"))
-        actions = Layout(getattr(env, prefix + "action_space"), "action")
+        observation_space, action_space = spaces_of(env)
+        observations, actions = Layout(observation_space), Layout(action_space, "action")
         source: MaskSource | None = None
         if not all(isinstance(leaf.space, gym.spaces.Box) for leaf in actions.leaves.values()):
             if masks.mask_leaves(observations):
@@ -150,3 +161,33 @@ class Reader:
         if self.simple_shape is not None and all_finite(arrays["observation"][index]):
             return None
         return first_fault(self.observations, {name: array[index] for name, array in arrays.items()})
+
+
+def legal_actions(reader: Reader, row: Arrays, rng: np.random.Generator) -> Arrays:
+    """A random action for each observation of the row, within its mask."""
+    size = len(next(iter(row.values())))
+    actions, start = reader.actions.allocate(size), 0
+    for name, leaf in reader.actions.leaves.items():
+        low, high = (bound.astype(np.float64) for bound in bounds(leaf.space))
+        if isinstance(leaf.space, gym.spaces.Box):
+            # Environments often write the largest float where they mean "no bound".
+            bounded = (low > -1e18) & (high < 1e18)
+            near = np.clip(0, low, high)
+            ends = np.where(bounded, low, near - 1), np.where(bounded, high, near + 1)
+            values = rng.uniform(*ends, (size, *leaf.shape)).clip(low, high)
+            actions[name][...] = values if leaf.dtype.kind == "f" else values.round()
+            continue
+        choices = []
+        for count in choices_of(leaf.space):
+            legal = row[MASK][:, start : start + count] if MASK in row else True
+            choices.append((rng.random((size, count)) + legal).argmax(-1))
+            start += count
+        actions[name][...] = low + np.stack(choices, -1).reshape(size, *leaf.shape)
+    return actions
+
+
+def choices_of(space: gym.spaces.Space) -> list[int]:
+    if isinstance(space, gym.spaces.Box):
+        return []
+    low, high = bounds(space)
+    return np.ravel(high - low + 1).tolist()

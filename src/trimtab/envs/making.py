@@ -7,8 +7,9 @@ from typing import Any
 
 import gymnasium as gym
 
+from trimtab.envs import atari
 from trimtab.envs.builtin import register
-from trimtab.errors import TrimtabError, did_you_mean, import_extra, missing_extra
+from trimtab.errors import TrimtabError, did_you_mean, missing_extra
 
 _EXTRAS = {"mujoco": "mujoco", "box2d": "box2d", "pygame": "video", "opencv": "atari"}
 
@@ -16,7 +17,8 @@ _EXTRAS = {"mujoco": "mujoco", "box2d": "box2d", "pygame": "video", "opencv": "a
 def make_env(name: str, /, **arguments: Any) -> Any:
     """The environment that trimtab makes for a Gymnasium id or a "module:function".
 
-    Atari games ("ALE/...") get the standard preprocessing, unless `preprocess=False`.
+    Atari games get the standard preprocessing, unless `preprocess=False`, and are played whole, for their
+    true score: `clip_rewards` and `terminal_on_life_loss` change only what a Trainer learns from.
     """
     register()
     try:
@@ -24,14 +26,16 @@ def make_env(name: str, /, **arguments: Any) -> Any:
             if not callable(function):
                 raise TrimtabError(f"'{name}' should be a function or class that makes an environment.")
             return function(**arguments)
-        if name.startswith("ALE/"):
-            return _atari(name, **arguments)
+        if atari.is_game(name):
+            return atari.make(name, **arguments)
         # trimtab checks every step itself; Gymnasium's checker would look at the first one only.
         return gym.make(name, **{"disable_env_checker": True} | arguments)
     except gym.error.DependencyNotInstalled as error:
         extra = next((extra for word, extra in _EXTRAS.items() if word in str(error).lower()), None)
         raise (missing_extra(name, extra) if extra else TrimtabError(f"{name}: {error}")) from error
     except gym.error.Error as error:
+        if name.rpartition(":")[2] in gym.registry:
+            raise TrimtabError(f"'{name}' cannot be made: {error}") from error
         hint = did_you_mean(name, gym.registry) or f" {error}"
         raise TrimtabError(f"Gymnasium has no environment '{name}'.{hint}") from None
     except TypeError as error:
@@ -66,18 +70,3 @@ def imported(name: str) -> Any:
     except AttributeError:
         hint = did_you_mean(attribute, dir(module))
         raise TrimtabError(f"The module '{module_name}' has no '{attribute}'.{hint}") from None
-
-
-def is_preprocessed_atari(name: str | None, arguments: dict[str, Any]) -> bool:
-    return (name or "").startswith("ALE/") and arguments.get("preprocess", arguments.get("obs_type") != "ram")
-
-
-def _atari(name: str, **arguments: Any) -> gym.Env:
-    ale = import_extra("ale_py", "atari")
-    ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
-    preprocess = is_preprocessed_atari(name, arguments)
-    arguments.pop("preprocess", None)
-    if not preprocess:
-        return gym.make(name, **arguments)
-    frame_skip = arguments.pop("frameskip", 4)
-    return gym.wrappers.AtariPreprocessing(gym.make(name, frameskip=1, **arguments), frame_skip=frame_skip)

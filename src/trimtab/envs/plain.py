@@ -1,5 +1,6 @@
-"""A batch of plain Gymnasium environments, each episode with its own seed."""
+"""Plain Gymnasium environments, each episode with its own seed."""
 
+from collections.abc import Mapping
 from math import isfinite
 from typing import Any
 
@@ -7,48 +8,49 @@ import gymnasium as gym
 import numpy as np
 
 from trimtab.envs import restoring
-from trimtab.envs.batch import EnvBatch
+from trimtab.envs.base import Envs, Opening, Outcome
+from trimtab.envs.digests import digest
 from trimtab.envs.interface import Interface, Reader, episode_seed, reset, unpack_step
 from trimtab.envs.restoring import Recording
 from trimtab.envs.rollout import Rollout
 from trimtab.envs.scenarios import Shuffled
 from trimtab.envs.task import Task
-from trimtab.errors import TrimtabError
+from trimtab.errors import TrimtabError, notify
 from trimtab.spaces.layout import Arrays
 
 
-class Probe:
-    """A batch's first environment. The driver may look at its first reset, which then is not repeated."""
-
-    def __init__(self, task: Task, seed: int, batch: int | None = None) -> None:
-        self.task, self.seed, self.env = task, seed, task.make(batch)
+class PlainEnvs(Envs):
+    def __init__(self, task: Task, env: gym.Env, seed: int, num_envs: int, workers: int, worker: int) -> None:
+        if num_envs % workers:
+            raise TrimtabError(
+                f"num_envs ({num_envs}) must divide evenly among the {workers} workers. Set num_envs to a "
+                f"multiple of {workers}."
+            )
+        super().__init__(task, env, seed, num_envs // workers, workers, worker)
+        self.envs = [env]
+        self.scenarios = Shuffled(task.splits["train"], seed) if "train" in task.splits else None
         self.first_reset: tuple[Any, dict[str, Any]] | None = None
+        self.episodes = [-1] * self.size
+        self.recordings = [Recording() for _ in self.indices]
+        self.saves_itself = restoring.saves_itself(env)
+        # Other wrappers' state is hidden; replay rebuilds it, from the state that the episode began with.
+        self.restores_directly = self.saves_itself and restoring.wrappers_are_known(env)
+        self.opening_states: list[Any] = [None] * self.size
 
     def interface(self) -> Interface:
-        def first_reset(env: Any, *_: Any) -> tuple[Any, dict[str, Any]]:
-            options = None if scenarios is None else {"scenario": Shuffled(scenarios, self.seed)[0]}
+        """The reset that this may need is the run's first, and is not repeated."""
+
+        def first_reset(env: gym.Env, *_: Any) -> tuple[Any, dict[str, Any]]:
+            scenarios = self.scenarios or next(iter(self.task.splits.values()), None)
+            options = None if scenarios is None else {"scenario": scenarios[0]}
             self.first_reset = reset(env, episode_seed(self.seed, "env", 0, 0), options)
             return self.first_reset
 
-        scenarios = self.task.scenarios("train" if self.task.splits else None)
-        return Interface.of(self.env, reset=first_reset if isinstance(self.env, gym.Env) else reset)
+        return Interface.of(self.env, reset=first_reset)
 
-
-class PlainEnvs(EnvBatch):
-    def __init__(
-        self, task: Task, reader: Reader, seed: int, indices: range, total: int, probe: Probe
-    ) -> None:
-        super().__init__(task, reader, seed, indices)
-        first, self.first_reset = probe.env, probe.first_reset
-        self.envs = [first] + [task.make() for _ in indices[1:]]
-        self.total = total
-        self.scenarios = Shuffled(task.splits["train"], seed) if task.splits else None
-        self.episodes = [-1] * self.size
-        self.recordings = [Recording() for _ in indices]
-        self.saves_itself = restoring.saves_itself(first)
-        # Other wrappers' state is hidden; replay rebuilds it, from the state that the episode began with.
-        self.restores_directly = self.saves_itself and restoring.wrappers_are_known(first)
-        self.opening_states: list[Any] = [None] * self.size
+    def prepare(self, reader: Reader) -> None:
+        super().prepare(reader)
+        self.envs += (self.task.make() for _ in self.indices[1:])
         self.discrete = isinstance(reader.actions.space, gym.spaces.Discrete)
 
     def start(self) -> None:
@@ -117,7 +119,7 @@ class PlainEnvs(EnvBatch):
                     rollout.terminated[t, i], rollout.truncated[t, i] = terminated, not terminated
                     reader.write(rollout.finals, (t, i), observation, reader.mask_of(env, info), final=True)
                     if self.logs[i].entries:
-                        self.finished_logs.append(self.logs[i].take())
+                        self.finished_logs.append((i, self.logs[i].take()))
                     self._next_episode(i, rollout.inputs, (t + 1, i))
                 elif row is not None and type(observation) is np.ndarray and observation.shape == shape:
                     row[i] = observation
@@ -134,15 +136,43 @@ class PlainEnvs(EnvBatch):
 
     def finish(self, rollout: Rollout) -> None:
         super().finish(rollout)
-        if not self.task.replayable:
-            return
         for i, ended in enumerate(rollout.ended.T):
             start = int(np.flatnonzero(ended)[-1]) + 1 if ended.any() else 0
             if start:
                 self.recordings[i] = Recording()
+            if not self.task.replayable:
+                self.recordings[i].length += len(ended) - start
+                continue
             seen = {name: rollout.inputs[name][start or 1 :, i] for name in self.current}
             self.recordings[i].see(seen | {"#reward": rollout.rewards[start:, i]})
             self.recordings[i].add({name: array[start:, i] for name, array in rollout.actions.items()})
+
+    def begin(self, openings: Mapping[int, Opening]) -> None:
+        for i, opening in openings.items():
+            try:
+                self._observe(i, *reset(self.envs[i], *opening), final=False)
+            except TrimtabError as error:
+                self.fail(i, error)
+
+    def advance(self, actions: Mapping[int, Any]) -> dict[int, Outcome]:
+        outcomes = {}
+        for i, action in actions.items():
+            try:
+                observation, reward, terminated, truncated, info = unpack_step(self.envs[i].step(action))
+                self._observe(i, observation, info, final=terminated or truncated)
+            except TrimtabError as error:
+                self.fail(i, error)
+            outcomes[i] = reward, self.remarks(i, self.current, i) if terminated or truncated else None
+        return outcomes
+
+    def _observe(self, i: int, observation: Any, info: dict[str, Any], final: bool) -> None:
+        self.reader.write(self.current, i, observation, self.reader.mask_of(self.envs[i], info), final)
+        if fault := self.reader.fault(self.current, i):
+            raise TrimtabError(f"{fault[1]}.")
+        self.logs[i].add(info.get("log"))
+
+    def call(self, name: str) -> list[Any]:
+        return [env.get_wrapper_attr(name)() for env in self.envs]
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {
@@ -150,32 +180,58 @@ class PlainEnvs(EnvBatch):
             "recordings": [recording.state_dict() for recording in self.recordings],
             "opening": list(self.opening_states),
             "own": [restoring.own_state(env) if self.restores_directly else None for env in self.envs],
+            "attributes": [
+                restoring.attributes(env) if self.restores_directly and self._beyond_replay(i) else None
+                for i, env in enumerate(self.envs)
+            ],
         }
+
+    def _beyond_replay(self, i: int) -> str | None:
+        if self.recordings[i].length > restoring.LONGEST_REPLAY:
+            return f"an episode is longer than the {restoring.LONGEST_REPLAY:,} steps that are recorded"
+        return None if self.task.replayable else "the task is marked as not replayable"
 
     def load_state_dict(self, state: dict[str, Any]) -> dict[int, str]:
         super().load_state_dict(state)
         self.episodes = list(state["episodes"])
         self.opening_states = list(state["opening"])
         self.recordings = [Recording(**recording) for recording in state["recordings"]]
-        fresh = {i: reason for i in range(self.size) if (reason := self._restore(i, state["own"][i]))}
-        for i in fresh:
-            self._start_fresh(i)
+        fresh, doubts = {}, []
+        for i, (env, own) in enumerate(zip(self.envs, state["own"], strict=True)):
+            failure = self._beyond_replay(i) or self._replay(i)
+            if failure and (own or self.opening_states[i]):
+                self._rewind(i)
+            if failure and own and (not self.recordings[i].length or self._steps_changed(i, own)):
+                restoring.load_own_state(env, own)
+                if restoring.attributes(env) != state.get("attributes", [None] * self.size)[i]:
+                    doubts.append(failure)
+                continue
+            if own:  # Something other than the episode's steps may have changed it.
+                restoring.load_own_state(env, own)
+            if failure:
+                fresh[i] = failure
+                self._start_fresh(i)
+        if doubts:
+            notify(
+                f"{len(doubts)} environment(s) resumed from their state_dict alone, because {doubts[0]}. If "
+                "it leaves out part of the episode, the run will not match an uninterrupted one bit for bit."
+            )
         return fresh
 
-    def _restore(self, i: int, own: Any) -> str | None:
-        """Bring an environment back to where it was, or say why that cannot be done."""
-        env, opening = self.envs[i], self.opening_states[i]
-        if opening:
+    def _rewind(self, i: int) -> tuple[Any, dict[str, Any]]:
+        """Go back to the start of the episode."""
+        if opening := self.opening_states[i]:
             self._reset(i)  # Its `load_state_dict` may need what a reset sets up.
-            restoring.load_own_state(env, opening)
-        start = self._reset(i) if own or self.task.replayable else None
-        # A state that the episode's steps left unchanged holds only what outlives episodes.
-        if own and not (self.recordings[i].length and restoring.same_state(own, restoring.own_state(env))):
-            restoring.load_own_state(env, own)
-            return None
-        if start is None:
-            return "the task is marked as not replayable"
-        return self.recordings[i].replay(env, self.reader, *start)
+            restoring.load_own_state(self.envs[i], opening)
+        return self._reset(i)
+
+    def _replay(self, i: int) -> str | None:
+        return self.recordings[i].replay(self.envs[i], self.reader, *self._rewind(i))
+
+    def _steps_changed(self, i: int, own: list[dict[str, Any]]) -> bool:
+        """A state that the episode's steps left unchanged holds only what outlives episodes."""
+        states = own, restoring.own_state(self.envs[i])
+        return len({digest([layer.get("state") for layer in state]) for state in states}) > 1
 
     def close(self) -> None:
         for env in self.envs:

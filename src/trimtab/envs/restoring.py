@@ -6,13 +6,15 @@ Pickling an environment is no third way: it is silently wrong for MuJoCo and Ata
 import copy
 import zlib
 from collections.abc import Iterator
+from itertools import islice
+from numbers import Number
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from trimtab.envs.digests import digest
-from trimtab.envs.interface import Reader, unpack_step
+from trimtab.envs.interface import Reader, layers_of, unpack_step
 from trimtab.errors import TrimtabError
 from trimtab.spaces.layout import Arrays
 
@@ -46,14 +48,13 @@ class Recording:
 
     def replay(self, env: gym.Env, reader: Reader, observation: Any, info: dict[str, Any]) -> str | None:
         """Repeat the episode after its reset. Returns None if it went the same way, and otherwise why not."""
-        if self.length > LONGEST_REPLAY:
-            return f"an episode is longer than the {LONGEST_REPLAY:,} steps that are recorded"
         differs = "the environment does not reproduce an episode from its seed and actions"
         again, row = Recording(), reader.allocate(1)
         reader.write(row, 0, observation, reader.mask_of(env, info))
         again.see(row)
         try:
-            for action in self._actions(reader):
+            for chunk, t in self.steps():
+                action = reader.actions.item(chunk, t)
                 observation, reward, terminated, truncated, info = unpack_step(env.step(action))
                 if terminated or truncated:
                     return differs
@@ -63,22 +64,9 @@ class Recording:
             return f"{differs} ({type(error).__name__}: {error})"
         return None if again.digests == self.digests else differs
 
-    def _actions(self, reader: Reader) -> Iterator[Any]:
-        for chunk in self.chunks:
-            for step in range(len(next(iter(chunk.values())))):
-                yield reader.actions.item(chunk, step)
-
-
-def _layers(env: Any) -> Iterator[Any]:
-    yield env
-    if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
-        yield from _layers(env.env)
-
-
-def hidden_statistics(env: Any) -> str | None:
-    """The name of a Gymnasium wrapper whose running statistics nothing saves."""
-    running = (layer for layer in _layers(env) if hasattr(layer, "update_running_mean"))
-    return next((type(layer).__name__ for layer in running if layer.update_running_mean), None)
+    def steps(self) -> Iterator[tuple[Arrays, int]]:
+        """Where each step's actions are."""
+        return ((chunk, t) for chunk in self.chunks for t in range(len(next(iter(chunk.values())))))
 
 
 def _has_state(layer: Any) -> bool:
@@ -87,42 +75,53 @@ def _has_state(layer: Any) -> bool:
     return hasattr(layer, "state_dict")
 
 
-def saves_itself(env: gym.Env) -> bool:
-    return any(map(_has_state, _layers(env)))
+def saves_itself(env: Any) -> bool:
+    return any(map(_has_state, layers_of(env)))
 
 
 def wrappers_are_known(env: gym.Env) -> bool:
     """Whether `own_state` captures every layer."""
     known = gym.wrappers.TimeLimit | gym.wrappers.OrderEnforcing | gym.wrappers.PassiveEnvChecker
-    return all(_has_state(layer) or isinstance(layer, known) for layer in _layers(env))
+    return all(_has_state(layer) or isinstance(layer, known) for layer in layers_of(env))
 
 
-def own_state(env: gym.Env) -> list[dict[str, Any]]:
+def own_state(env: Any) -> list[dict[str, Any]]:
     """What each layer saves, with what Gymnasium keeps on its behalf."""
     layers = [
         {"state": copy.deepcopy(layer.state_dict())}
         if _has_state(layer)
         else {"elapsed": getattr(layer, "_elapsed_steps", None)}
-        for layer in _layers(env)
+        for layer in layers_of(env)
     ]
-    layers[-1]["generator"] = env.unwrapped.np_random.bit_generator.state if _has_generator(env) else None
+    generator = getattr(env.unwrapped, "_np_random", None)
+    layers[-1]["generator"] = generator.bit_generator.state if _is_generator(generator) else None
     return layers
 
 
-def same_state(first: list[dict[str, Any]], second: list[dict[str, Any]]) -> bool:
-    """Whether the layers' `state_dict`s gave the same."""
-    return len({digest([layer.get("state") for layer in state]) for state in (first, second)}) == 1
+def attributes(env: gym.Env) -> str:
+    """A digest of the numbers and small arrays that an environment holds, whether or not it saves them."""
+
+    def numbers(value: Any, depth: int) -> Any:
+        if isinstance(value, Number) or (isinstance(value, np.ndarray) and value.size < 10_000):
+            return value
+        parts = getattr(value, "__dict__", value)
+        if not depth or isinstance(value, gym.Space) or not isinstance(parts, dict | list | tuple):
+            return None
+        named = parts.items() if isinstance(parts, dict) else enumerate(parts)
+        return {key: numbers(part, depth - 1) for key, part in islice(named, 100) if key != "_np_random_seed"}
+
+    return digest(numbers(env.unwrapped, 3))
 
 
-def load_own_state(env: gym.Env, saved: list[dict[str, Any]]) -> None:
-    if saved[-1]["generator"] and _has_generator(env):
+def load_own_state(env: Any, saved: list[dict[str, Any]]) -> None:
+    if saved[-1]["generator"] and _is_generator(env.unwrapped.np_random):
         env.unwrapped.np_random.bit_generator.state = saved[-1]["generator"]
-    for layer, entry in zip(_layers(env), saved, strict=True):
+    for layer, entry in zip(layers_of(env), saved, strict=True):
         if "state" in entry:
             layer.load_state_dict(copy.deepcopy(entry["state"]))
         elif entry["elapsed"] is not None:
             layer._elapsed_steps = entry["elapsed"]
 
 
-def _has_generator(env: gym.Env) -> bool:
-    return isinstance(env.unwrapped.np_random, np.random.Generator)
+def _is_generator(generator: Any) -> bool:
+    return isinstance(generator, np.random.Generator)

@@ -7,9 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.vector import VectorEnv
 
-from trimtab.envs import making
+from trimtab.envs import atari, making
 from trimtab.envs.digests import digest, fingerprint
 from trimtab.envs.scenarios import Head
 from trimtab.envs.simulator import SimulatorEnv
@@ -88,7 +87,16 @@ class Task:
 
     @property
     def atari(self) -> bool:
-        return making.is_preprocessed_atari(self.name, self.env_args)
+        """Whether this is the id of an Atari game."""
+        return self.name is not None and making.imported(self.name) is None and atari.is_game(self.name)
+
+    def showing(self, space: gym.Space) -> "Task":
+        """The task for a policy that was trained on `space`: raw Atari screens are not preprocessed."""
+        if not (atari.is_screen(space) and self.atari):
+            return self
+        task = copy.copy(self)
+        task.env_args = {"preprocess": False} | self.env_args
+        return task
 
     def scenarios(self, split: str | None) -> Sequence[Any] | None:
         if split is None and not self.splits:
@@ -114,12 +122,8 @@ class Task:
             env = making.make_env(self.make_env, **self.env_args)
             if batch and self.make_env.startswith("trimtab/"):
                 env = making.make_batched(self.make_env, batch, self.env_args)
-        if not isinstance(env, gym.Env | VectorEnv):
-            raise TrimtabError(
-                f"The task should make a Gymnasium Env or VectorEnv, not {type(env).__name__}."
-            )
-        if isinstance(env, VectorEnv) and self.splits:
-            raise TrimtabError("A task with scenarios needs a plain Env: a VectorEnv resets by itself.")
+        if not hasattr(env, "unwrapped"):
+            return env
         if id(env.unwrapped) in self._in_use:
             raise TrimtabError(
                 "The task's function returned an environment that is already in use. It must make a new "

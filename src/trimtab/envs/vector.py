@@ -1,51 +1,126 @@
-"""A Gymnasium VectorEnv as a batch, in any of the three autoreset modes."""
+"""A Gymnasium VectorEnv, in any of the three autoreset modes."""
 
 import copy
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.utils.env_checker import data_equivalence
+from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import iterate
 
-from trimtab.envs.batch import EnvBatch
+from trimtab.envs import atari, restoring
+from trimtab.envs.base import Envs, Opening, Outcome
 from trimtab.envs.builtin.batched import BatchedEnv
-from trimtab.envs.interface import Reader, all_finite, call_action_masks, episode_seed
+from trimtab.envs.interface import (
+    Interface,
+    Reader,
+    all_finite,
+    call_action_masks,
+    episode_seed,
+    legal_actions,
+)
+from trimtab.envs.restoring import Recording
 from trimtab.envs.rollout import Rollout
 from trimtab.envs.task import Task
+from trimtab.envs.vector_parts import parts_of
 from trimtab.errors import TrimtabError
 from trimtab.spaces.layout import Arrays
 
 
-class _CopiesFinal(gym.Wrapper):
-    """SyncVectorEnv keeps a last observation without copying it, and the reset may overwrite it."""
+class VectorEnvs(Envs):
+    in_rounds = True
 
-    def step(self, action: Any) -> Any:
-        result = self.env.step(action)
-        return copy.deepcopy(result) if result[2] or result[3] else result
-
-
-class VectorEnvs(EnvBatch):
-    def __init__(self, task: Task, reader: Reader, seed: int, indices: range, env: VectorEnv) -> None:
-        super().__init__(task, reader, seed, indices)
-        self.env: Any = env
-        # Gymnasium's own classes share one metadata dict, so their attribute is the one to trust.
-        declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
-        self.mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
-        if self.mode is AutoresetMode.SAME_STEP and isinstance(env.unwrapped, SyncVectorEnv):
-            env.unwrapped.envs = [_CopiesFinal(part) for part in env.unwrapped.envs]
+    def __init__(self, task: Task, env: Any, seed: int, num_envs: int, workers: int, worker: int) -> None:
+        if task.splits:
+            raise TrimtabError("A task with scenarios needs a plain Env: a VectorEnv resets by itself.")
+        super().__init__(task, env, seed, env.num_envs, workers, worker)
+        *self.wrappers, inner = self.layers
+        self.declared = _declared_mode(self.layers)
+        self.mode = self.declared or AutoresetMode.NEXT_STEP
+        self.parts = parts_of(inner, self.mode is AutoresetMode.SAME_STEP, task.replayable)
+        self.layers += self.parts.layers
+        self.lessons = atari.unclip(env) if atari.is_emulator(inner) else atari.lessons_of(self.layers)
         self.resetting = np.zeros(self.size, np.bool_)
         self.starts = 0
         # A built-in environment, neither wrapped nor overridden, needs no checks and no copies.
         self.built_in = type(env).step is BatchedEnv.step
-        self.shape = None if reader.simple_shape is None else (self.size, *reader.simple_shape)
+        self.saves_itself = any(map(restoring.saves_itself, [env, *self.parts.layers[:1]]))
+        self.stretches: list[dict[str, Any]] = []
+        """The latest steps in two stretches, each with the state before it. A resume repeats them."""
+        self.unwrapped_step: Any = None
+        if self.wrappers and self.mode is not AutoresetMode.DISABLED:
+            self._watch(inner)
 
-    def start(self, seeds: list[int] | None = None) -> None:
-        seeds = seeds or [episode_seed(self.seed, "env", index, self.starts) for index in self.indices]
+    def interface(self) -> Interface:
+        return Interface.of(self.env, reset=lambda *_: self._reset(list(range(self.size))))
+
+    def notices(self, interface: Interface) -> Iterator[str]:
+        yield from super().notices(interface)
+        if self.declared is None:
+            yield (
+                "This VectorEnv has no metadata['autoreset_mode']. It is taken to reset in the same step if "
+                "it gives info['final_obs'], and otherwise in the next. If that is wrong, declare the mode."
+            )
+        if self.mode is AutoresetMode.SAME_STEP and not self._keep_finals(interface.mask_source):
+            yield (
+                "In same-step mode, this VectorEnv's action_masks() cannot give the mask of an episode's "
+                "last observation, so after a truncation, targets take every action as legal. Put the mask "
+                "in the observation or in info, or use another autoreset_mode."
+            )
+
+    def _keep_finals(self, mask_source: str | None) -> bool:
+        masks = mask_source == "method"
+        batched = any(hasattr(layer, "action_masks") for layer in [*self.wrappers, self.env.unwrapped])
+        return self.parts.keep_finals(masks and not batched) and not (masks and batched)
+
+    def prepare(self, reader: Reader) -> None:
+        super().prepare(reader)
+        self.shape = None if reader.simple_shape is None else (self.size, *reader.simple_shape)
+        self.single = self.blank_rollout(1)
+        if self.mode is AutoresetMode.SAME_STEP:
+            self._keep_finals(reader.mask_source)
+
+    def _reset(self, seeds: list[int]) -> tuple[Any, dict[str, Any]]:
+        try:
+            observations, info = self.env.reset(seed=list(seeds))
+        except Exception:
+            if self.parts.layers:
+                raise
+            observations, info = self.env.reset(seed=seeds[0])  # Gymnasium's base class takes no list.
+        return observations, self._batched(info)
+
+    def _batched(self, info: Any) -> dict[str, Any]:
+        """Undoes DictInfoToList, for the keys that are read."""
+        if isinstance(info, dict):
+            return info
+        if not np.iterable(info) or not all(isinstance(each or {}, dict) for each in info):
+            self.fail(None, f"info should be a dict, not {type(info).__name__}.")
+        info = [each or {} for each in info]
+        keys = [key for key in ("log", "action_mask", "final_obs") if any(key in each for each in info)]
+        batch: dict[str, Any] = {key: [each.get(key) for each in info] for key in keys}
+        if any("final_info" in each for each in info):
+            batch["final_info"] = self._batched([each.get("final_info", {}) for each in info])
+        return batch
+
+    def start(self) -> None:
+        self.begin(
+            {i: (episode_seed(self.seed, "env", n, self.starts), None) for i, n in enumerate(self.indices)}
+        )
         self.starts += 1
-        inner = self.env.unwrapped
-        takes_list = isinstance(inner, SyncVectorEnv | AsyncVectorEnv) or hasattr(inner, "state_dict")
-        observations, info = self.env.reset(seed=seeds if takes_list else seeds[0])
+        self.stretches = []
+        if self.saves_itself and self.task.replayable and not self.built_in:
+            self._new_stretch()
+
+    def begin(self, openings: Mapping[int, Opening]) -> None:
+        seeds = [openings[i][0] for i in range(self.size)]
+        # Without shared memory, an AsyncVectorEnv that was about to reset would do so again after this one.
+        for attempt in range(100):
+            if not self.resetting.any() or getattr(self.env.unwrapped, "shared_memory", True):
+                break
+            self._write(self.current, (), *self._reset(seeds))
+            self._step_once(legal_actions(self.reader, self.current, np.random.default_rng(attempt)))
+        observations, info = self._reset(seeds)
         self.resetting[:] = False
         for log in self.logs:
             log.take()
@@ -53,12 +128,42 @@ class VectorEnvs(EnvBatch):
         self._log(info, range(self.size))
         self.check(self.current, ...)
 
+    def advance(self, actions: Mapping[int, Any]) -> dict[int, Outcome]:
+        for i, action in actions.items():
+            for name, value in self.reader.actions.flatten(action).items():
+                self.single.actions[name][0, i] = value
+        step, logs = self._step_once({name: array[0] for name, array in self.single.actions.items()})
+        return {
+            i: (
+                reward,
+                {name: step.finals[name][0, i] for name in self.reader.objects} | logs.get(i, {})
+                if ended
+                else None,
+            )
+            for i, (reward, ended) in enumerate(zip(step.rewards[0].tolist(), step.ended[0], strict=True))
+        }
+
+    def _step_once(self, actions: Arrays) -> tuple[Rollout, dict[int, dict[str, Any]]]:
+        """A step outside any rollout, and the logs of the episodes that it ended."""
+        step = self.single
+        for name, array in actions.items():
+            step.actions[name][0] = array
+        step.terminated[:] = step.truncated[:] = False
+        self.step(step, 0)
+        super().finish(step)
+        logs, self.finished_logs = dict(self.finished_logs), []
+        return step, logs
+
+    def call(self, name: str) -> Sequence[Any]:
+        return self.env.unwrapped.call(name)
+
     def step(self, rollout: Rollout, t: int) -> bool:
         self.steps_taken += 1
         if self.built_in:
             return self._step_built_in(rollout, t)
         actions = self.reader.actions.unflatten({name: a[t].copy() for name, a in rollout.actions.items()})
         observations, rewards, terminated, truncated, info = self.env.step(actions)
+        info = self._batched(info)
         rewards, terminated, truncated = np.asarray(rewards), np.asarray(terminated), np.asarray(truncated)
         if not rewards.shape == terminated.shape == truncated.shape == (self.size,):
             for name, values in (("reward", rewards), ("terminated", terminated), ("truncated", truncated)):
@@ -66,6 +171,8 @@ class VectorEnvs(EnvBatch):
                     self.fail(None, f"{name} has shape {values.shape}, and should have {(self.size,)}.")
         rollout.rewards[t] = rewards
         ended = np.logical_or(terminated, truncated)
+        if self.declared is None and "final_obs" in info:
+            self.mode = AutoresetMode.SAME_STEP
         if self.mode is AutoresetMode.NEXT_STEP:
             # The step after an episode's end only resets: pass it on as an empty episode of its own.
             holes, self.resetting = self.resetting, ended & ~self.resetting
@@ -101,7 +208,9 @@ class VectorEnvs(EnvBatch):
         if self.mode is AutoresetMode.SAME_STEP:
             if "final_obs" not in info:
                 self.fail(None, "it resets in the same step, but gave no info['final_obs'].")
-            final_info = info.get("final_info", {})
+            if self.unwrapped_step:
+                self._check_finals_are_wrapped(observations, info, finished)
+            final_info = self._batched(info.get("final_info", {}))
             for i in finished:
                 final = info["final_obs"][i]
                 if type(final) is np.ndarray and final.shape == self.reader.simple_shape:
@@ -124,8 +233,36 @@ class VectorEnvs(EnvBatch):
             self.check(rollout.finals, (t, i), i)
         if self.mode is AutoresetMode.DISABLED:
             observations, info = self.env.reset(options={"reset_mask": ended.copy()})
+            info = self._batched(info)
             self._write(rollout.inputs, (t + 1,), observations, info, only=finished)
             self._log(info, finished)
+
+    def _watch(self, inner: Any) -> None:
+        """Keep what comes out of the innermost `step` when it resets, before any wrapper has it."""
+        step = inner.step
+
+        def watched(actions: Any) -> Any:
+            result = step(actions)
+            if isinstance(result[4], dict) and "final_obs" in result[4]:
+                self.unwrapped_step = copy.deepcopy((result[0], result[4]["final_obs"]))
+            return result
+
+        inner.step = watched
+
+    def _check_finals_are_wrapped(self, observations: Any, info: dict, finished: list[int]) -> None:
+        (before, finals), self.unwrapped_step = self.unwrapped_step, None
+        untouched = all(data_equivalence(finals[i], info["final_obs"][i]) for i in finished)
+        # Gymnasium's own wrappers see to it, and may well leave a value as it was.
+        others = [
+            w for w in self.wrappers if not hasattr(w, "wrapper") and type(w).__name__ != "DictInfoToList"
+        ]
+        if others and untouched and not data_equivalence(before, observations):
+            names = " or ".join(type(wrapper).__name__ for wrapper in others)
+            self.fail(
+                None,
+                f"{names} changes observations, but not info['final_obs']. Have it change both, wrap the "
+                "single environments instead, or use another autoreset_mode.",
+            )
 
     def _write(
         self,
@@ -147,7 +284,7 @@ class VectorEnvs(EnvBatch):
             self.fail(None, f"it gave {len(each)} observations for {self.size} environments.")
         masks = call_action_masks(self.env) if self.reader.mask_source == "method" else None
         for i in only or range(self.size):
-            mask = _info_of(info, i).get("action_mask") if masks is None else masks[i]
+            mask = _info_of(info, i).get("action_mask") if masks is None else _column(masks, i)
             self._write_one(arrays, row, i, each[i], mask, final is not None and final[i])
 
     def _write_one(
@@ -166,38 +303,111 @@ class VectorEnvs(EnvBatch):
                 self.logs[i].add(_info_of(info, i).get("log"))
 
     def _close_logs(self, which: list[int]) -> None:
-        self.finished_logs += [self.logs[i].take() | {"#env": i} for i in which if self.logs[i].entries]
+        self.finished_logs += [(i, self.logs[i].take()) for i in which if self.logs[i].entries]
+
+    def finish(self, rollout: Rollout) -> None:
+        super().finish(rollout)
+        if not self.stretches:
+            return
+        latest = self.stretches[-1]
+        recording = Recording(**latest["recording"])
+        recording.see(_shown(rollout, self.current))
+        recording.add(rollout.actions)
+        ended = latest["ended"] | (rollout.ended & rollout.valid).any(0)
+        self.stretches[-1] = latest | {"recording": vars(recording), "ended": ended}
+        # What a state leaves out may not show before an episode's end.
+        if ended.all() or recording.length * self.size > restoring.LONGEST_REPLAY:
+            self._new_stretch()
+
+    def _new_stretch(self) -> None:
+        blank = {"state": self._own_state(), "recording": {}, "ended": np.zeros(self.size, np.bool_)}
+        self.stretches = [*self.stretches[-1:], blank]
+
+    def _own_state(self) -> dict[str, Any]:
+        layers, parts = restoring.own_state(self.env), self.parts.state()
+        return {"layers": layers, "parts": parts, "resetting": self.resetting.copy()}
+
+    def _load_own_state(self, own: dict[str, Any]) -> None:
+        self.resetting = own["resetting"].copy()
+        self.parts.load(own["parts"], self.resetting)
+        restoring.load_own_state(self.env, own["layers"])
 
     def state_dict(self) -> dict[str, Any]:
-        own = copy.deepcopy(self.env.state_dict()) if hasattr(self.env, "state_dict") else None
-        return super().state_dict() | {"starts": self.starts, "resetting": self.resetting.copy(), "own": own}
+        own = self._own_state() if self.saves_itself else None
+        return super().state_dict() | {"starts": self.starts, "own": own, "stretches": list(self.stretches)}
 
     def load_state_dict(self, state: dict[str, Any]) -> dict[int, str]:
-        self.starts = state["starts"]
-        if state["own"] is None:
-            self.steps_taken = state["steps_taken"]
-            self.starts = self.steps_taken + 1  # Seeds that no earlier start has used.
+        own, reason = state["own"], None
+        if own is not None:
+            self.starts = state["starts"] - 1
             self.start()
-            return dict.fromkeys(range(self.size), "a VectorEnv without state_dict cannot be replayed")
+        if own is None:
+            reason = "a VectorEnv without state_dict cannot be replayed"
+        elif "stretches" not in state:  # Format 1 holds the outermost layer's state alone.
+            self.env.load_state_dict(copy.deepcopy(own))
+            self.resetting, self.stretches = state["resetting"].copy(), []
+        else:
+            self.stretches = list(state["stretches"])
+            if not all(map(self._repeats, self.stretches)):
+                reason = "the VectorEnv's state_dict leaves out part of its state, or that of a wrapper"
+            elif not self.stretches and not any(
+                hasattr(env, "state_dict") for env in (self.env, self.env.unwrapped)
+            ):
+                reason = "the task is marked as not replayable"
+            self._load_own_state(own)
+        super().load_state_dict(state)
+        if reason is None:
+            return {}
+        self.starts = self.steps_taken + 1  # Seeds that no earlier start has used.
         self.start()
-        self.env.load_state_dict(copy.deepcopy(state["own"]))
-        self.starts, self.resetting = state["starts"], state["resetting"].copy()
-        return super().load_state_dict(state)
+        return dict.fromkeys(range(self.size), reason)
 
-    def close(self) -> None:
-        self.task.release(self.env)
+    def _repeats(self, stretch: dict[str, Any]) -> bool:
+        recording, again = Recording(**stretch["recording"]), Recording()
+        if stretch is self.stretches[0]:
+            self._load_own_state(stretch["state"])
+        try:
+            for chunk, t in recording.steps():
+                step, _ = self._step_once({name: array[t] for name, array in chunk.items()})
+                again.see(_shown(step, self.current))
+        except Exception:  # Once it strays, a recorded action may well be illegal.
+            return False
+        return again.digests == recording.digests
+
+
+def _shown(rollout: Rollout, fields: Arrays) -> Arrays:
+    return {name: rollout.inputs[name][1:] for name in fields} | {
+        "#reward": rollout.rewards,
+        "#ended": rollout.ended,
+    }
+
+
+def _declared_mode(layers: list[Any]) -> AutoresetMode | None:
+    """Metadata that is shared may hold another environment's mode, so an attribute is trusted before it."""
+    *wrappers, inner = layers
+    own = [wrapper.metadata for wrapper in wrappers if wrapper.metadata is not wrapper.env.metadata]
+    own.append({"autoreset_mode": getattr(inner, "autoreset_mode", None)})
+    own.append({} if inner.metadata is VectorEnv.metadata else inner.metadata)
+    mode = next(filter(None, (metadata.get("autoreset_mode") for metadata in own)), None)
+    try:
+        return mode and AutoresetMode(mode)
+    except ValueError:
+        raise TrimtabError(
+            f"autoreset_mode should be one of Gymnasium's AutoresetMode, not {mode!r}."
+        ) from None
 
 
 def _info_of(info: dict, i: int) -> dict[str, Any]:
-    """One environment's part of the keys we read from a batched info. "_key" says who has "key"."""
+    """One column's part of the keys that are read from a batched info."""
+    return _column(
+        {key: info[key] for key in ("log", "_log", "action_mask", "_action_mask") if key in info}, i
+    )
 
-    def part(batch: dict, keys: Any) -> dict[str, Any]:
-        present = (key for key in keys if key in batch and (f"_{key}" not in batch or batch[f"_{key}"][i]))
-        return {key: value_of(batch[key]) for key in present}
 
-    def value_of(batch: Any) -> Any:
-        if isinstance(batch, dict):
-            return part(batch, [key for key in batch if not str(key).startswith("_")])
+def _column(batch: Any, i: int) -> Any:
+    """In a dict, "_key" says who has "key"."""
+    if not isinstance(batch, dict):
         return batch[i]
-
-    return part(info, ("log", "action_mask"))
+    marks = {f"_{key}" for key in batch}
+    present = (key for key in batch if key not in marks and (f"_{key}" not in batch or batch[f"_{key}"][i]))
+    return {key: _column(batch[key], i) for key in present}

@@ -10,6 +10,7 @@ from trimtab.algorithms.offline import Offline
 from trimtab.collect.episodes import Plan, play
 from trimtab.compute.scope import torch_scope
 from trimtab.compute.step import Compute
+from trimtab.envs.factory import open_envs
 from trimtab.envs.interface import Interface
 from trimtab.envs.masks import MASK, MaskSource, mask_leaves
 from trimtab.envs.task import Task
@@ -18,6 +19,7 @@ from trimtab.metrics.metrics import Metrics
 from trimtab.replay.datasets import Dataset, load_dataset
 from trimtab.replay.recorded import Recorded
 from trimtab.spaces.layout import Layout
+from trimtab.training.atari import task_as_stored, with_frame_stack
 from trimtab.training.config import RunConfig
 
 EVALUATION_ENVS = 8
@@ -43,11 +45,15 @@ class OfflineTraining:
             )
         self.task, self.metrics, self.threads = task, metrics, config.threads
         self.steps, self.num_envs = 0, config.num_envs or EVALUATION_ENVS
-        interface = None if task is None else _interface_of_task(task)
+        interface, transforms = None, list(config.transforms)
+        if task is not None:
+            with open_envs(task_as_stored(task, config, run_dir)) as envs:
+                interface = envs.interface()
+                transforms = with_frame_stack(envs, interface.observation_space, config, run_dir)
         dataset = load_dataset(config.dataset, interface)
         interface = interface or _interface_of_data(dataset)
         self.fingerprint = dataset.fingerprint() if run_dir else None
-        context = Context(interface, config.transforms, compute, metrics, config.seed, self.num_envs, run_dir)
+        context = Context(interface, transforms, compute, metrics, config.seed, self.num_envs, run_dir)
         self.learner = algorithm.build(context).to(compute.device)
         self.learner.use(Recorded(dataset, self.learner.policy))
 
@@ -79,14 +85,6 @@ class OfflineTraining:
 
     def close(self) -> None:
         pass
-
-
-def _interface_of_task(task: Task) -> Interface:
-    env = task.make()
-    try:
-        return Interface.of(env, {"scenario": next(iter(task.splits.values()))[0]} if task.splits else None)
-    finally:
-        task.release(env)
 
 
 def _interface_of_data(dataset: Dataset) -> Interface:

@@ -6,8 +6,6 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from gymnasium.vector import VectorEnv
-
 from trimtab.algorithms.base import Context
 from trimtab.collect.actor import Exploration
 from trimtab.collect.episodes import Plan
@@ -16,15 +14,15 @@ from trimtab.collect.ray_actors import ray_launcher
 from trimtab.collect.supervisor import Supervisor
 from trimtab.collect.worker import Harvest, InlineWorkers, Request, Workers, WorkerSpec
 from trimtab.compute.step import Compute
+from trimtab.envs.base import Envs
 from trimtab.envs.digests import fingerprint
-from trimtab.envs.plain import Probe
-from trimtab.envs.restoring import hidden_statistics
+from trimtab.envs.factory import open_envs
 from trimtab.envs.rollout import Rollout
 from trimtab.envs.task import Task
 from trimtab.errors import TrimtabError, notify
 from trimtab.metrics.metrics import Metrics
-from trimtab.policies.history import FrameStack
 from trimtab.training import env_args
+from trimtab.training.atari import task_as_stored, with_frame_stack
 from trimtab.training.config import RunConfig
 
 WARM_UP_STEPS = 32
@@ -43,19 +41,20 @@ class OnlineTraining:
         self.fingerprints = {name: fingerprint(split) for name, split in task.splits.items() if run_dir}
         self.arguments = env_args.encode(task.env_args) if run_dir else {}
         wanted = config.num_envs or config.algorithm.default_num_envs
-        probe = Probe(task, config.seed, max(wanted // config.workers, 1))
+        task.scenarios("train" if task.splits else None)
+        task = task_as_stored(task, config, run_dir)
+        envs = open_envs(task, config.seed, wanted, config.workers, batched=True)
         try:
-            self.num_envs = _count_envs(config, wanted, probe.env)
-            if wrapper := hidden_statistics(probe.env):
-                notify(
-                    f"{wrapper} keeps statistics that are not saved with the policy or shared with "
-                    "evaluation, and returns are logged as it leaves them. Prefer normalize_observations "
-                    "and scale_rewards."
+            self.num_envs = envs.total
+            if config.num_envs not in (None, envs.total):
+                raise TrimtabError(
+                    f"num_envs is {config.num_envs}, but {config.workers} worker(s) with a VectorEnv of "
+                    f"{envs.size} each make {envs.total}. Leave num_envs out, or make them agree."
                 )
-            interface = probe.interface()
-            transforms = list(config.transforms)
-            if task.atari and not any(isinstance(transform, FrameStack) for transform in transforms):
-                transforms.insert(0, FrameStack(4))
+            interface = envs.interface()
+            for notice in envs.notices(interface):
+                notify(notice)
+            transforms = with_frame_stack(envs, interface.observation_space, config, run_dir)
             context = Context(interface, transforms, compute, metrics, config.seed, self.num_envs, run_dir)
             self.learner = config.algorithm.build(context).to(compute.device)
             spec = WorkerSpec(
@@ -63,21 +62,21 @@ class OnlineTraining:
                 *(self.learner.make_actor, self.learner.exploration(0)),
             )
             self.interleaved = config.workers == 1 and self.learner.stride is not None
-            self.workers = self._start_workers(config, spec, compute, probe)
+            self.workers = self._start_workers(config, spec, compute, envs)
         except BaseException:
-            task.release(probe.env)
+            envs.close()
             raise
         if not isinstance(self.workers, InlineWorkers):
-            task.release(probe.env)
+            envs.close()
 
-    def _start_workers(self, config: RunConfig, spec: WorkerSpec, compute: Compute, probe: Probe) -> Workers:
+    def _start_workers(self, config: RunConfig, spec: WorkerSpec, compute: Compute, envs: Envs) -> Workers:
         backend, policy = config.backend, self.learner.policy
         if backend == "auto":
             backend = "ray" if config.ray_address else "process" if config.workers > 1 else "inline"
         if self.interleaved and backend != "inline":
             notify(f"With one worker, {type(config.algorithm).__name__} runs inline, to learn between steps.")
         if self.interleaved or backend == "inline":
-            return InlineWorkers(spec, policy, compute, probe)
+            return InlineWorkers(spec, policy, compute, envs)
         launch = (
             ray_launcher(config.ray_address, config.worker_resources, config.workers)
             if backend == "ray"
@@ -131,7 +130,7 @@ class OnlineTraining:
             self.learner.policy.transforms.merge(harvest.summaries)
             self.metrics.merge(harvest.metrics)
             self.steps += int(harvest.rollout.valid.sum())
-            self.episodes += int((harvest.rollout.ended & harvest.rollout.valid).sum())
+            self.episodes += harvest.episodes
 
     def evaluate(self, plan: Plan) -> list[dict[str, Any]]:
         return self.workers.evaluate(plan)
@@ -173,20 +172,3 @@ class OnlineTraining:
 
     def close(self) -> None:
         self.workers.close()
-
-
-def _count_envs(config: RunConfig, wanted: int, env: Any) -> int:
-    if isinstance(env, VectorEnv):
-        total = env.num_envs * config.workers
-        if config.num_envs not in (None, total):
-            raise TrimtabError(
-                f"num_envs is {config.num_envs}, but {config.workers} worker(s) with a VectorEnv of "
-                f"{env.num_envs} each make {total}. Leave num_envs out, or make them agree."
-            )
-        return total
-    if wanted % config.workers:
-        raise TrimtabError(
-            f"num_envs ({wanted}) must divide evenly among the {config.workers} workers. Set num_envs to a "
-            f"multiple of {config.workers}."
-        )
-    return wanted

@@ -10,6 +10,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from trimtab.envs.factory import plain_env
 from trimtab.envs.task import Task
 from trimtab.errors import TrimtabError, import_extra, missing_extra
 from trimtab.policies.policy import Policy
@@ -68,6 +69,7 @@ def _play(
     wrap: Callable[[gym.Env], gym.Env],
     plan: dict[str, Any],
 ) -> Report:
+    task = task.showing(policy.observations.space)
     drawn = Task(lambda: wrap(_drawing(task, modes)), **task.splits)  # type: ignore[arg-type]
     try:
         return evaluate(policy, drawn, num_envs=1, **plan)
@@ -77,10 +79,7 @@ def _play(
 
 def _drawing(task: Task, modes: tuple[str, ...]) -> gym.Env:
     """The task's environment, in one of these render modes."""
-    env = task.make()
-    if not isinstance(env, gym.Env):
-        task.release(env)
-        raise TrimtabError("A VectorEnv cannot be watched. Name a single environment with --env.")
+    env = plain_env(task, "A VectorEnv cannot be watched. Name a single environment with --env.")
     if env.render_mode in modes:
         return env
     offered = [mode for mode in modes if mode in env.metadata.get("render_modes", ())]

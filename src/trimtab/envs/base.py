@@ -1,0 +1,141 @@
+"""Envs: columns that step together, whatever kind of environment is behind them."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NoReturn, Self
+
+import numpy as np
+
+from trimtab.envs import atari
+from trimtab.envs.interface import Interface, Reader, layers_of
+from trimtab.envs.logs import EpisodeLog
+from trimtab.envs.rollout import Rollout
+from trimtab.envs.task import Task
+from trimtab.errors import TrimtabError
+from trimtab.spaces.layout import Arrays
+
+Opening = tuple[int, dict[str, Any] | None]
+"""An episode's seed and reset options."""
+Outcome = tuple[float, dict[str, Any] | None]
+"""A step's reward and, if it ended the episode, the episode's `remarks`."""
+
+
+class Envs:
+    """One worker's columns: `indices` of the run's `total`. `current` holds their latest observations.
+
+    New ones can be asked about, and `prepare` makes them ready to step. Training then uses `start`, `step`
+    and `finish`, and episodes follow one another; evaluation chooses its own, with `begin` and `advance`.
+    """
+
+    in_rounds: ClassVar[bool] = False
+    """Whether `begin` and `advance` must be given every column."""
+
+    def __init__(self, task: Task, env: Any, seed: int, size: int, workers: int, worker: int) -> None:
+        self.task, self.env, self.seed = task, env, seed
+        self.size, self.total = size, size * workers
+        self.indices = range(worker * size, (worker + 1) * size)
+        self.layers = layers_of(env)
+        """From the outermost wrapper in to one column's own environment."""
+        self.lessons = atari.lessons_of(self.layers)
+        self.steps_taken = 0
+        self.logs = [EpisodeLog() for _ in self.indices]
+        self.finished_logs: list[tuple[int, dict[str, Any]]] = []
+        self.whereabouts: Callable[[int], str] | None = None
+        """Names a column in an error, if not by its index."""
+
+    def interface(self) -> Interface:
+        """May reset an environment, as only that shows whether `info` holds a mask."""
+        return Interface.of(self.env)
+
+    def notices(self, interface: Interface) -> Iterator[str]:
+        """What someone who trains on these should know."""
+        for layer in self.layers:
+            if getattr(layer, "update_running_mean", False):
+                yield (
+                    f"{type(layer).__name__} keeps statistics that are not saved with the policy or shared "
+                    "with evaluation, and returns are logged as it leaves them. Prefer "
+                    "normalize_observations and scale_rewards."
+                )
+
+    def prepare(self, reader: Reader) -> None:
+        self.reader, self.current = reader, reader.allocate(self.size)
+
+    def start(self) -> None:
+        """Begin an episode in every column."""
+        raise NotImplementedError
+
+    def step(self, rollout: Rollout, t: int) -> bool:
+        """Take the actions of row t and fill in what follows from them. True if an episode ended."""
+        raise NotImplementedError
+
+    def finish(self, rollout: Rollout) -> None:
+        """Take note of a whole rollout."""
+        for name, array in self.current.items():
+            array[...] = rollout.inputs[name][-1]
+
+    def begin(self, openings: Mapping[int, Opening]) -> None:
+        """Begin these episodes, by column."""
+        raise NotImplementedError
+
+    def advance(self, actions: Mapping[int, Any]) -> dict[int, Outcome]:
+        """Take these actions, by column."""
+        raise NotImplementedError
+
+    def call(self, name: str) -> Sequence[Any]:
+        """Call a method of each column's environment."""
+        raise NotImplementedError
+
+    def remarks(self, i: int, arrays: Arrays, index: Any) -> dict[str, Any]:
+        """What a column's episode has logged, and the fields of this observation that are no numbers."""
+        return {name: arrays[name][index] for name in self.reader.objects} | self.logs[i].take()
+
+    def take_logs(self) -> list[dict[str, Any]]:
+        """Means need not wait for the episode's end, which may never come."""
+        finished, self.finished_logs = self.finished_logs, []
+        return [log for _, log in finished] + [log.take(only_means=True) for log in self.logs]
+
+    def blank_rollout(self, steps: int) -> Rollout:
+        """A rollout from `current` on, with no room for a policy's part."""
+        reader, size = self.reader, (steps, self.size)
+        rollout = Rollout(
+            *(reader.allocate(steps + 1, self.size), reader.allocate(*size), reader.actions.allocate(*size)),
+            *(np.zeros((*size, 0)), np.zeros((*size, 0)), np.zeros(size)),
+            *(np.full(size, flag) for flag in (False, False, True)),
+        )
+        for name, array in self.current.items():
+            rollout.inputs[name][0] = array
+        return rollout
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "current": {name: array.copy() for name, array in self.current.items()},
+            "steps_taken": self.steps_taken,
+            "logs": [{key: list(entry) for key, entry in log.entries.items()} for log in self.logs],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> dict[int, str]:
+        """Returns the columns that had to start a fresh episode, each with the reason."""
+        for name, array in self.current.items():
+            array[...] = state["current"][name]
+        self.steps_taken = state["steps_taken"]
+        self.logs = [EpisodeLog({k: list(v) for k, v in entries.items()}) for entries in state["logs"]]
+        return {}
+
+    def check(self, arrays: Arrays, index: Any, i: int | None = None) -> None:
+        """Check a row of all columns, or the entry of column i."""
+        if fault := self.reader.fault(arrays, index):
+            self.fail(fault[0][0] if i is None else i, f"{fault[1]}.")
+
+    def fail(self, i: int | np.integer | None, problem: object) -> NoReturn:
+        who = "The VectorEnv" if i is None else f"Environment {self.indices[i]}"
+        if i is not None and self.whereabouts:
+            raise TrimtabError(f"{self.whereabouts(int(i))}: {problem}") from None
+        raise TrimtabError(f"{who}, at its step {self.steps_taken}: {problem}") from None
+
+    def close(self) -> None:
+        self.task.release(self.env)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()

@@ -1,0 +1,40 @@
+"""The one place that asks what kind of environment a task makes."""
+
+from typing import Any
+
+import gymnasium as gym
+
+from trimtab.envs.base import Envs
+from trimtab.envs.plain import PlainEnvs
+from trimtab.envs.task import Task
+from trimtab.envs.vector import VectorEnvs
+from trimtab.errors import TrimtabError
+
+KINDS: dict[type, type[Envs]] = {gym.Env: PlainEnvs, gym.vector.VectorEnv: VectorEnvs}
+
+
+def open_envs(
+    task: Task, seed: int = 0, num_envs: int = 1, workers: int = 1, worker: int = 0, batched: bool = False
+) -> Envs:
+    """A worker's share of `num_envs`, unless the environment has a size of its own.
+
+    With `batched`, a built-in id makes its batched form.
+    """
+    env = task.make(max(num_envs // workers, 1) if batched else None)
+    kind = next((envs for made, envs in KINDS.items() if isinstance(env, made)), None)
+    if kind is None:
+        raise TrimtabError(f"The task should make a Gymnasium Env or VectorEnv, not {type(env).__name__}.")
+    try:
+        return kind(task, env, seed, num_envs, workers, worker)
+    except BaseException:
+        task.release(env)
+        raise
+
+
+def plain_env(task: Task, refusal: str) -> Any:
+    """One new Gymnasium `Env` of the task, for what can work with no other kind."""
+    envs = open_envs(task)
+    if not isinstance(envs, PlainEnvs):
+        envs.close()
+        raise TrimtabError(refusal)
+    return envs.env
