@@ -63,7 +63,7 @@ def _convert(table: Table, column: str, clock: pl.Series, written: str, given: s
         clock.dt.replace_time_zone(zone, ambiguous=which, non_existent="null")
         for which in ("earliest", "latest")
     )
-    times = early.set(early != late, None) if (early != late).any() else early
+    times = pl.select(pl.when(early == late).then(early)).to_series()
     if named and given:
         other = clock.dt.replace_time_zone(given, ambiguous="earliest", non_existent="null")
         differs = other.dt.epoch() != early.dt.epoch()
