@@ -288,7 +288,7 @@ def test_a_zones_letters_are_checked_against_the_option(save, caplog):
     for text in (stamped("2024-01-15 09:30 EST"), "Time (ET);close;volume\n2024-01-15 09:30;1;1"):
         with pytest.raises(TrimtabError, match=r"several zones.*--timezone"):
             read_bars(save(text))
-        for zone in ("UTC", "America/Chicago"):
+        for zone in ("UTC", "America/Chicago", "Asia/Singapore"):
             with pytest.raises(TrimtabError, match=f"other than {zone}"):
                 read_bars(save(text), timezone=zone)
     repeated = save(stamped("2024-11-03 01:30 EDT", "2024-11-03 01:30 EST"))

@@ -23,7 +23,7 @@ Columns = Annotated[
     str | None,
     Option(
         metavar="NAMES",
-        help="Titles, like close=Schluss,volume=Stück; or in order, like date,_,close,volume.",
+        help="Titles, like close=Schluss,volume=Volumen; or in order, like date,_,close,volume.",
     ),
 ]
 TimeFormat = Annotated[

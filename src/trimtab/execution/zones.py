@@ -81,8 +81,11 @@ def _convert(table: Table, column: str, clock: pl.Series, written: str, given: s
 def _check_letters(table: Table, column: str, letters: pl.Series, written: str, zone: str | None) -> None:
     """Refuse EST in Chicago. Only remark on EST in a New York July, which vendors mean either way."""
     generic = letters.str.replace("[sd]t$", "t")
-    differs = letters.str.contains("^[a-z]") & (letters != written) & (generic != written)
-    if re.fullmatch(_COMMON_LETTERS, written):
+    is_common = re.fullmatch(_COMMON_LETTERS, written)
+    differs = (letters != written) & (generic != written)
+    if not is_common or str(zone).startswith("Etc/"):
+        differs &= letters.str.contains("^[a-z]")  # The database has only +08 for SGT.
+    if is_common:
         table.refuse(
             differs & (generic != re.sub("[sd]t$", "t", written)),
             column,
