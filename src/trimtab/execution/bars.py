@@ -53,7 +53,7 @@ class Reading(Settings):
     stamps: Literal["start", "end"] | None = None
     """Which end of its bar a time stamp marks. The start, except in NinjaTrader's layout."""
     columns: Columns | None = None
-    """Titles by name, as in "close=Schluss,volume=Volumen", or names in order, as in "date,_,close,volume"."""
+    """Titles by name, as in "close=Schluss,volume=Volumen", or names in order, like "date,_,close,volume"."""
     time_format: str | None = None
     """The stamps' layout, in the codes of `strptime`."""
     encoding: str | None = None
