@@ -4,15 +4,41 @@ A migration sees every stored tree: a checkpoint, a policy, a replay file. It wo
 imports nothing of trimtab's, so that it keeps its meaning when the code changes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
 def _from_1(tree: dict[str, Any]) -> None:
-    if "policy" in tree:
-        tree["policy"] |= {"attributes": {}, "witness": None}
     if "learner" in tree:
         tree["learner"] |= {"attributes": {}, "membership": {}}
+    if "policy" in tree:
+        tree["policy"] |= {"attributes": {}, "witness": None}
+        if _may_be_read_differently(tree["policy"]):
+            for transform in tree["policy"]["transforms"]:
+                if "name" in transform:
+                    transform["format_1"] = True
+
+
+def _may_be_read_differently(policy: dict[str, Any]) -> bool:
+    """Format 2 changed what is an image, where its channels are, Clip's precision and one-sided actions."""
+    observations = _boxes(policy["observation_space"])
+    actions = ((low.astype(float), high.astype(float)) for low, high in _boxes(policy["action_space"]))
+    return (
+        any("python" in transform or transform["name"] == "Clip" for transform in policy["transforms"])
+        or any(
+            low.ndim > 2 and (low.dtype != "uint8" or min(low.shape[-3], low.shape[-1]) >= 8)
+            for low, _ in observations
+        )
+        or any((((low > 0) & (high >= 1e18)) | ((high < 0) & (low <= -1e18))).any() for low, high in actions)
+    )
+
+
+def _boxes(space: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
+    if space["type"] == "Box":
+        yield space["low"], space["high"]
+    parts = space.get("parts", ())
+    for part in parts.values() if isinstance(parts, dict) else parts:
+        yield from _boxes(part)
 
 
 MIGRATIONS: dict[int, Callable[[dict[str, Any]], None]] = {1: _from_1}

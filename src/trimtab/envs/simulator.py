@@ -17,6 +17,7 @@ import numpy as np
 
 from trimtab.envs.logs import COMBINE, Several
 from trimtab.errors import TrimtabError, did_you_mean
+from trimtab.spaces.layout import Layout
 
 Reward = Callable[..., float]
 Rewards = Reward | Mapping[str, Reward | tuple[float, Reward]]
@@ -168,9 +169,12 @@ class SimulatorEnv(gym.Env):
 
     def _observation(self) -> Any:
         observation = self._observe.call(self._state)
-        if isinstance(self.observation_space, gym.spaces.Box):
-            return np.array(observation, dtype=self.observation_space.dtype)
-        return observation
+        space = self.observation_space
+        if not isinstance(space, gym.spaces.Box):
+            return observation
+        if space.low.dtype.kind != "f":  # The cast would cut off fractions and wrap round in silence.
+            Layout(space).flatten(observation)
+        return np.array(observation, dtype=space.dtype)
 
     def _log(self, key: str, value: Any, reduce: str = "mean") -> None:
         if key in self._logged:

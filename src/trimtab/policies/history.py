@@ -1,5 +1,7 @@
 """Transforms that look back within an episode. They run as data arrives, before it is stored."""
 
+import math
+import numbers
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,8 +11,12 @@ from gymnasium import spaces
 from torch import Tensor
 
 from trimtab.errors import TrimtabError
-from trimtab.policies.transforms import Fields, Spaces, Stack, Transform, is_image, names, select
+from trimtab.policies.images import marked_like
+from trimtab.policies.transforms import Fields, Spaces, Transform, names, select
 from trimtab.spaces.batches import bounds
+
+MAX_FRAMES = 4096
+MAX_STACKED_VALUES = 100_000_000
 
 
 class History(Transform):
@@ -29,21 +35,29 @@ class FrameStack(History):
 
     def __init__(self, frames: int, fields: str | Iterable[str] | None = None) -> None:
         super().__init__()
-        if not isinstance(frames, int) or frames < 1:
-            raise TrimtabError(f"FrameStack needs a whole number of frames, at least 1, not {frames!r}.")
-        self.frames, self.wanted = frames, names(fields)
+        if not isinstance(frames, numbers.Integral) or not 1 <= frames <= MAX_FRAMES:
+            raise TrimtabError(
+                f"FrameStack needs a whole number of frames, at least 1 and at most {MAX_FRAMES:,}, "
+                f"not {frames!r}."
+            )
+        self.frames, self.wanted = int(frames), names(fields)
 
     def arguments(self) -> dict[str, Any]:
         return {"frames": self.frames, "fields": self.wanted}
 
     def output_space(self, fields: Spaces) -> Spaces:
         self.remembered = select(self, self.wanted, fields, list(fields))
-        return fields | {name: self._stacked(fields[name]) for name in self.remembered}
+        return fields | {name: self._stacked(name, fields[name]) for name in self.remembered}
 
-    def _stacked(self, space: spaces.Space) -> spaces.Space:
+    def _stacked(self, name: str, space: spaces.Space) -> spaces.Space:
+        if (values := self.frames * math.prod(space.shape or ())) > MAX_STACKED_VALUES:
+            raise TrimtabError(
+                f"{self.frames} frames of the field '{name}' are {values:,} values, and the limit is "
+                f"{MAX_STACKED_VALUES:,}. Stack fewer frames, or make them smaller."
+            )
         low, high = (np.stack([bound] * self.frames) for bound in bounds(space))
         if isinstance(space, spaces.Box):
-            return (spaces.Box if is_image(space) else Stack)(low, high, dtype=low.dtype.type)
+            return marked_like(space, spaces.Box(low, high, dtype=low.dtype.type))
         if isinstance(space, spaces.MultiBinary):
             return spaces.MultiBinary(low.shape)
         return spaces.MultiDiscrete(high - low + 1, np.dtype(space.dtype).type, start=low)

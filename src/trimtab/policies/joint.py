@@ -11,7 +11,10 @@ from torch import Tensor, nn
 
 from trimtab.errors import TrimtabError
 from trimtab.policies import distributions as d
-from trimtab.spaces.batches import bounds
+from trimtab.spaces.batches import bounds, require_exact
+
+# A sample is float32, which holds every index up to 2**24.
+MAX_CHOICES = 10_000_000
 
 DiscreteKind = Literal["categorical", "gumbel_softmax", "argmax", "epsilon_greedy", "boltzmann"]
 ContinuousKind = Literal["normal", "tanh_normal", "beta", "deterministic"]
@@ -130,6 +133,16 @@ class ActionDistribution(Joint):
 
 
 def _for_leaf(name: str, space: spaces.Space, discrete: str, continuous: str) -> d.Distribution:
+    if 0 in (space.shape or ()):
+        raise TrimtabError(f"The action field '{name}' is {space}, with nothing to choose. Leave it out.")
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        low, high = bounds(space)
+        if (choices := (high - low + 1.0).sum()) > MAX_CHOICES:
+            raise TrimtabError(
+                f"The action field '{name}' has {choices:,.0f} choices, and the limit is {MAX_CHOICES:,}. "
+                "Describe it as an integer Box, or split it into a MultiDiscrete."
+            )
+        require_exact(name, low, high)
     if isinstance(space, spaces.Discrete):
         return _DISCRETE[discrete](int(space.n))
     if isinstance(space, spaces.MultiDiscrete):

@@ -11,6 +11,7 @@ from torch import nn
 
 from trimtab.errors import TrimtabError, did_you_mean
 from trimtab.policies.history import FrameStack, History, PreviousAction, PreviousReward
+from trimtab.policies.images import is_image
 from trimtab.policies.transforms import (
     Clip,
     Fields,
@@ -22,6 +23,7 @@ from trimtab.policies.transforms import (
     Transform,
 )
 from trimtab.spaces.batches import bounds
+from trimtab.spaces.layout import Layout
 
 BUILT_IN: dict[str, Callable[..., Transform]] = {
     kind.__name__: kind
@@ -52,22 +54,59 @@ def with_defaults(given: Iterable[Transform], normalize: bool) -> list[Transform
     return transforms
 
 
+def keeping_layout(given: Iterable[Transform], stored: list[dict[str, Any]]) -> list[Transform]:
+    """The user's transforms, made to read spaces as the stored ones do, whose weights they are to take."""
+    transforms = list(given)
+    if not any("format_1" in entry for entry in stored):
+        return transforms
+    if not any(isinstance(transform, Flatten) for transform in transforms):
+        transforms.append(Flatten())
+    transforms = copy.deepcopy(transforms)
+    for transform in transforms:
+        transform.format_1 = True
+    return transforms
+
+
+def has_images(space: spaces.Space, transforms: Sequence[Transform]) -> bool:
+    """Whether any leaf of a raw observation is taken for an image."""
+    fields = {name: leaf.space for name, leaf in Layout(space).leaves.items()}
+    return any(map(is_image, _marked(fields, {}, transforms).values()))
+
+
+def _marked(fields: Spaces, before: Spaces, steps: Sequence[Transform], any_bounds: bool = False) -> Spaces:
+    """Each field as marked by the ScaleImages that names it, or else by one that guesses."""
+    scalers = [step for step in steps if isinstance(step, ScaleImages)]
+    if not scalers:
+        scalers = [ScaleImages()]
+        scalers[0].format_1 = any(step.format_1 for step in steps)
+
+    def mark(name: str) -> spaces.Space:
+        scaler = max(scalers, key=lambda step: (name in (step.wanted or ()), step.wanted is None))
+        return scaler.mark(name, fields[name], before.get(name), any_bounds)
+
+    return {name: mark(name) for name in fields}
+
+
 def transform_to_data(transform: Transform) -> dict[str, Any]:
     name = type(transform).__name__
     kind = "name" if BUILT_IN.get(name) is type(transform) else "python"
-    return {kind: name} | {key: value for key, value in transform.arguments().items() if value is not None}
+    data = {kind: name} | {key: value for key, value in transform.arguments().items() if value is not None}
+    return data | {"format_1": True} if transform.format_1 and kind == "name" else data
 
 
 def transform_from_data(data: dict[str, Any]) -> Transform:
     arguments = dict(data)
     name = str(arguments.pop("name", ""))
+    format_1 = arguments.pop("format_1", False)
     if name not in BUILT_IN:
         hint = did_you_mean(name, BUILT_IN) or f" There are: {', '.join(BUILT_IN)}."
         raise TrimtabError(f"No transform is named '{name}'.{hint}")
     try:
-        return BUILT_IN[name](**arguments)
+        transform = BUILT_IN[name](**arguments)
     except TypeError as error:
         raise TrimtabError(f"Transform {name}: {error}.") from None
+    transform.format_1 = format_1
+    return transform
 
 
 def example(fields: Spaces, batch: int) -> Fields:
@@ -97,23 +136,35 @@ class Pipeline(nn.Module):
                     f"{type(step).__name__} has a memory, so it must come first in transforms."
                 )
         for step in self.steps:
+            step.format_1 = any(given.format_1 for given in transforms)
             actions = dict(step.action_space(dict(actions)))
         self.action_spaces = actions
 
-    def build(self, fields: Spaces, action_size: int) -> None:
-        """Size each transform for its input, and hold it to what it declares."""
+    def build(self, fields: Spaces, action_size: int, own_network: bool = False) -> None:
+        """Size each transform for its input, and hold it to what it declares.
+
+        The user's own network gets whatever has an image's shape in that shape, whatever its bounds.
+        """
+
+        def after(step: Transform) -> Spaces:
+            return _marked(step.output_space(dict(fields)), fields, self.steps, own_network)
+
+        filled = {name: space for name, space in fields.items() if 0 not in (space.shape or ())}
+        if not filled:
+            raise TrimtabError(f"The observation holds no numbers for a network to read: {fields}.")
+        fields = _marked(filled, {}, self.steps, own_network)
         self.past_spaces: Spaces = {}
         if self.history:
             self.past_spaces["#started"] = spaces.Box(0, 1, (), np.bool_)
             self.past_spaces["#action"] = spaces.Box(-np.inf, np.inf, (action_size,))
         for index, history in enumerate(self.history):
             history.action_size = action_size
-            fields = dict(history.output_space(dict(fields)))
+            fields = after(history)
             self.past_spaces |= {f"{index}/{name}": fields[name] for name in history.remembered}
         self.stored_spaces = fields
         data = example(fields, 2)
         for step in self.stateless:
-            fields = dict(step.output_space(dict(fields)))
+            fields = after(step)
             with torch.no_grad():
                 data = step.eval()(dict(data))
             declared = {name: tuple(space.shape or ()) for name, space in fields.items()}
@@ -155,6 +206,11 @@ class Pipeline(nn.Module):
     @property
     def stateful(self) -> list[Transform]:
         return [step for step in self.stateless if type(step).summarize is not Transform.summarize]
+
+    @property
+    def images(self) -> list[str]:
+        """The stored fields that are treated as images."""
+        return [name for name, space in self.stored_spaces.items() if is_image(space)]
 
     @property
     def stacked(self) -> dict[str, int]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -11,16 +11,16 @@ from torch import Tensor, nn
 
 from trimtab.errors import TrimtabError, did_you_mean
 from trimtab.functional.moments import Moments
+from trimtab.policies import images
 from trimtab.policies.distributions import finite_range
+from trimtab.policies.images import WIDEST_PIXEL, Image, Numbers, is_image, marked_like
 from trimtab.policies.joint import join
-from trimtab.spaces.batches import bounds
+from trimtab.spaces.batches import EXACT_INTEGER, bounds, require_exact
 
 Fields = dict[str, Tensor]
 Spaces = dict[str, spaces.Space]
 
 MAX_ONE_HOT = 100_000
-# Wider bounds stand for "any value", and scaling by them would round all values to one.
-WIDEST_PIXEL = 65_535
 
 
 class Transform(nn.Module):
@@ -29,6 +29,9 @@ class Transform(nn.Module):
     Data is a dict of batched tensors, one for each numeric leaf. A space that is not nested has one
     field, "observation" or "action". Buffers are saved with the policy and sent to workers.
     """
+
+    # Set in a policy that was first stored in format 1, whose weights need spaces read as they were then.
+    format_1 = False
 
     def output_space(self, fields: Spaces) -> Spaces:
         """Declare what `forward` returns. Called once, first: create buffers here."""
@@ -83,29 +86,18 @@ def names(fields: str | Iterable[str] | None) -> list[str] | None:
     return [fields] if isinstance(fields, str) else list(fields)
 
 
-def _channels_last(shape: tuple[int, ...]) -> bool:
-    return len(shape) >= 3 and shape[-1] < 8
+def _boxes(owner: Transform, wanted: list[str] | None, fields: Spaces) -> list[str]:
+    """The Boxes that the user named, or else all but pixels."""
+    boxes = [name for name, space in fields.items() if isinstance(space, spaces.Box)]
+    if wanted is None:
+        return [
+            name for name in boxes if not (is_image(fields[name]) and getattr(fields[name], "pixels", True))
+        ]
+    return select(owner, wanted, fields, boxes)
 
 
-class Stack(spaces.Box):
-    """Frames of something other than an image, which may well have an image's shape."""
-
-
-def _box_like(space: spaces.Space, low: float, high: float) -> spaces.Box:
-    return (Stack if isinstance(space, Stack) else spaces.Box)(low, high, space.shape or ())
-
-
-def is_image(space: spaces.Space) -> bool:
-    """At least 8 × 8, and either bytes or with an axis for channels."""
-    if not isinstance(space, spaces.Box) or isinstance(space, Stack):
-        return False
-    if len(space.shape) < (2 if space.dtype == np.uint8 else 3):
-        return False
-    return min(space.shape[-3:-1] if _channels_last(space.shape) else space.shape[-2:]) >= 8
-
-
-def _vectors(fields: Spaces) -> list[str]:
-    return [name for name, space in fields.items() if isinstance(space, spaces.Box) and not is_image(space)]
+def _needs_float64(space: spaces.Space) -> bool:
+    return not np.can_cast(np.dtype(space.dtype), np.float32)
 
 
 class Statistics(nn.Module):
@@ -137,7 +129,7 @@ class Statistics(nn.Module):
 
 
 class Normalize(Transform):
-    """(x - mean) / std over everything seen in training, clipped. By default, every Box but images."""
+    """(x - mean) / std over everything seen in training, clipped. By default, every Box but pixels."""
 
     def __init__(self, fields: str | Iterable[str] | None = None, clip: float = 10.0) -> None:
         super().__init__()
@@ -147,12 +139,15 @@ class Normalize(Transform):
         return {"fields": self.wanted, "clip": self.clip}
 
     def output_space(self, fields: Spaces) -> Spaces:
-        shapes = {
-            name: fields[name].shape or () for name in select(self, self.wanted, fields, _vectors(fields))
-        }
+        shapes = {name: fields[name].shape or () for name in _boxes(self, self.wanted, fields)}
         self.statistics = {name: Statistics(shape) for name, shape in shapes.items()}
         self.registered = nn.ModuleList(self.statistics.values())
-        return fields | {name: _box_like(fields[name], -self.clip, self.clip) for name in shapes}
+        # An image declares no bounds, or a later ScaleImages would shrink it again.
+        limits = {name: np.inf if is_image(fields[name]) else self.clip for name in shapes}
+        return fields | {
+            name: marked_like(fields[name], spaces.Box(-limit, limit, shapes[name]))
+            for name, limit in limits.items()
+        }
 
     def forward(self, fields: Fields) -> Fields:
         return fields | {
@@ -170,7 +165,7 @@ class Normalize(Transform):
 
 
 class Clip(Transform):
-    """Limit observations to [low, high]. By default, every Box but images."""
+    """Limit observations to [low, high]. By default, every Box but pixels."""
 
     def __init__(self, low: float, high: float, fields: str | Iterable[str] | None = None) -> None:
         super().__init__()
@@ -182,40 +177,101 @@ class Clip(Transform):
         return {"low": self.low, "high": self.high, "fields": self.wanted}
 
     def output_space(self, fields: Spaces) -> Spaces:
-        self.fields = select(self, self.wanted, fields, _vectors(fields))
-        return fields | {name: _box_like(fields[name], self.low, self.high) for name in self.fields}
+        self.fields = _boxes(self, self.wanted, fields)
+        # float32 would round away small changes in large values before Normalize could take off the mean.
+        large = max(-self.low, self.high) > WIDEST_PIXEL and not self.format_1
+        self.wide = [name for name in self.fields if large and _needs_float64(fields[name])]
+        clipped = {}
+        for name in self.fields:
+            box = spaces.Box(
+                self.low, self.high, fields[name].shape, np.float64 if name in self.wide else np.float32
+            )
+            clipped[name] = marked_like(fields[name], box)
+        return fields | clipped
 
     def forward(self, fields: Fields) -> Fields:
-        return fields | {name: fields[name].float().clamp(self.low, self.high) for name in self.fields}
+        return fields | {
+            name: (fields[name].double() if name in self.wide else fields[name].float()).clamp(
+                self.low, self.high
+            )
+            for name in self.fields
+        }
 
 
 class ScaleImages(Transform):
-    """Images become float32 [channels, height, width], within [0, 1] if their bounds are finite."""
+    """Images become floats [channels, height, width], within [0, 1] if their bounds are finite.
+
+    `fields` names the images (`[]`: there are none), and `channels` says where their channels are. What
+    is left out is guessed from each space's shape, dtype and bounds.
+    """
+
+    def __init__(
+        self, fields: str | Iterable[str] | None = None, channels: Literal["first", "last"] | None = None
+    ) -> None:
+        super().__init__()
+        if channels not in (None, "first", "last"):
+            raise TrimtabError(f'ScaleImages takes channels="first" or "last", not {channels!r}.')
+        self.wanted, self.channels = names(fields), channels
+
+    def arguments(self) -> dict[str, Any]:
+        return {"fields": self.wanted, "channels": self.channels}
+
+    def mark(
+        self, name: str, space: spaces.Space, before: spaces.Space | None = None, any_bounds: bool = False
+    ) -> spaces.Space:
+        """The space as an `Image` or as `Numbers`. `before` is the field one transform earlier."""
+        shape, named = space.shape or (), name in (self.wanted or ())
+        can_be_image = isinstance(space, spaces.Box) or (named and isinstance(space, spaces.MultiBinary))
+        if isinstance(space, Image | Numbers) or not can_be_image or len(shape) < 2 or 0 in shape:
+            return space
+        earlier = before if isinstance(before, Image) else None
+        scaled = earlier is not None and earlier.scaled
+        if self.format_1:
+            last, pixels = len(shape) > 2 and shape[-1] < 8, True
+        else:
+            last = self.channels == "last" if self.channels else images.guess_channels_last(shape)
+            last = last and len(shape) > 2 and not scaled
+            pixels = earlier.pixels if earlier else images.has_pixel_bounds(space)
+        likely = (pixels or any_bounds or earlier is not None) and images.has_image_shape(space, last)
+        if named or (self.wanted is None and likely):
+            return images.as_image(space, last, pixels, scaled)
+        return images.as_numbers(space)  # type: ignore[arg-type]
 
     def output_space(self, fields: Spaces) -> Spaces:
-        self.images: dict[str, tuple[tuple[int, ...], float, float]] = {}
-        scaled = {}
-        for name, space in fields.items():
-            if is_image(space):
-                low, high = bounds(space)
-                size = low.shape[-3:-1] if _channels_last(low.shape) else low.shape[-2:]
-                shape = (low.size // math.prod(size), *size)
-                bounded = (
-                    finite_range(low, high)[0].all()
-                    and 0 < float(high.max()) - float(low.min()) <= WIDEST_PIXEL
+        marked = {name: self.mark(name, space) for name, space in fields.items()}
+        found = {name: space for name, space in marked.items() if isinstance(space, Image)}
+        for name in self.wanted or ():
+            if name in fields and name not in found:
+                raise TrimtabError(
+                    f"ScaleImages cannot use the field '{name}': an image is a Box with a height and a width."
                 )
-                lowest, highest = (float(low.min()), float(high.max())) if bounded else (0.0, 1.0)
-                self.images[name] = (shape, lowest, highest - lowest)
-                scaled[name] = spaces.Box(0, 1, shape) if bounded else spaces.Box(-np.inf, np.inf, shape)
+        if self.channels and self.wanted is None and not found:
+            raise TrimtabError(
+                f"ScaleImages was given channels, but found no image among {list(fields)}. Name it in fields."
+            )
+        self.images: dict[str, tuple[tuple[int, ...], bool, bool, float, float]] = {}
+        scaled = {}
+        for name in select(self, self.wanted, fields, list(found)):
+            space = found[name]
+            size = images.sides(space.shape, space.channels_last)
+            shape = (space.low.size // math.prod(size), *size)
+            lowest, highest = float(space.low.min()), float(space.high.max())
+            bounded = finite_range(space.low, space.high)[0].all() and 0 < highest - lowest <= WIDEST_PIXEL
+            lowest, width = (lowest, highest - lowest) if bounded else (0.0, 1.0)
+            # A large offset has to come off, here or in Normalize, before float32 rounds the rest away.
+            offset = abs(lowest) > WIDEST_PIXEL if bounded else not space.pixels
+            wide = offset and _needs_float64(space) and not self.format_1
+            self.images[name] = (shape, space.channels_last, wide, lowest, width)
+            low, high = (0, 1) if bounded else (-np.inf, np.inf)
+            box = spaces.Box(low, high, shape, np.float64 if wide else np.float32)
+            scaled[name] = images.as_image(box, False, space.pixels, scaled=True)
         return fields | scaled
 
     def forward(self, fields: Fields) -> Fields:
         fields = dict(fields)
-        for name, (shape, lowest, width) in self.images.items():
-            image = fields[name]
-            if _channels_last(image.shape[1:]):
-                image = image.movedim(-1, -3)
-            fields[name] = (image.reshape(-1, *shape).float() - lowest) / width
+        for name, (shape, channels_last, wide, lowest, width) in self.images.items():
+            image = (fields[name].movedim(-1, -3) if channels_last else fields[name]).reshape(-1, *shape)
+            fields[name] = ((image.double() if wide else image.float()) - lowest) / width
         return fields
 
 
@@ -225,8 +281,9 @@ class OneHot(nn.Module):
 
     def __init__(self, name: str, space: spaces.Space) -> None:
         super().__init__()
+        require_exact(name, *bounds(space))
         low, high = (np.ravel(bound).astype(np.int64) for bound in bounds(space))
-        self.size = int((high - low + 1).sum())
+        self.size = sum((high - low + 1).tolist())
         if self.size > MAX_ONE_HOT:
             raise TrimtabError(
                 f"The field '{name}' would take {self.size:,} one-hot inputs, and the limit is "
@@ -272,7 +329,13 @@ class Flatten(Transform):
         for name in flat:
             self.groups.setdefault(name if name in self.keep else joined, []).append(name)
         sizes = self.elements | {name: one_hot.size for name, one_hot in self.one_hot.items()}
-        return {name: fields[name] for name in self.images} | {
+        pictures = {name: fields[name] for name in self.images}
+        self.wide = [
+            name for name, space in pictures.items() if space.dtype == np.float64 and not self.format_1
+        ]
+        for name in self.wide:
+            pictures[name] = marked_like(fields[name], spaces.Box(-np.inf, np.inf, fields[name].shape))
+        return pictures | {
             group: spaces.Box(-np.inf, np.inf, (sum(sizes[name] for name in members),))
             for group, members in self.groups.items()
         }
@@ -282,8 +345,8 @@ class Flatten(Transform):
             values = fields[name].reshape(-1, self.elements[name])
             return (self.one_hot[name](values) if name in self.one_hot else values).float()
 
-        images = {name: fields[name] for name in self.images}
-        return images | {group: join(map(flat, members)) for group, members in self.groups.items()}
+        pictures = {name: fields[name].float() if name in self.wide else fields[name] for name in self.images}
+        return pictures | {group: join(map(flat, members)) for group, members in self.groups.items()}
 
 
 class Rescale(nn.Module):
@@ -292,13 +355,24 @@ class Rescale(nn.Module):
     centre: Tensor
     half_width: Tensor
 
-    def __init__(self, space: spaces.Box) -> None:
+    def __init__(self, field: str, space: spaces.Box, format_1: bool) -> None:
         super().__init__()
         bounded, centre, half_width = finite_range(space.low, space.high)
+        low, high = space.low.astype(np.float64), space.high.astype(np.float64)
+        nearest_zero = np.clip(0, low, high)
+        if not format_1:  # Or with one bound far from zero, every sample would be clipped to it.
+            centre = np.where(bounded, centre, nearest_zero)
         self.whole = not np.issubdtype(space.dtype, np.floating)
         if self.whole:
+            require_exact(field, nearest_zero)
             half_width = half_width + 0.5 * bounded  # The end values get as wide a share as the others.
-        buffers = {"low": space.low, "high": space.high, "centre": centre, "half_width": half_width}
+            # float64 may have rounded a huge bound outwards.
+            low, high = (
+                np.where(abs(end) >= EXACT_INTEGER, np.nextafter(end, 0), end) for end in (low, high)
+            )
+        elif space.dtype == np.float16:  # It would overflow to infinity.
+            low, high = (end.clip(-65_504, 65_504) for end in (low, high))
+        buffers = {"low": low, "high": high, "centre": centre, "half_width": half_width}
         for name, value in buffers.items():
             self.register_buffer(name, torch.tensor(np.asarray(value, np.float64)), persistent=False)
         limit = np.where(bounded, 1, np.inf).astype(np.float32)
@@ -313,7 +387,11 @@ class RescaleActions(Transform):
     """The network acts in [-1, 1] wherever a Box is bounded. Actions are clipped, and integers rounded."""
 
     def action_space(self, fields: Spaces) -> Spaces:
-        self.boxes = {name: Rescale(space) for name, space in fields.items() if isinstance(space, spaces.Box)}
+        self.boxes = {
+            name: Rescale(name, space, self.format_1)
+            for name, space in fields.items()
+            if isinstance(space, spaces.Box)
+        }
         self.registered = nn.ModuleList(self.boxes.values())
         return fields | {name: box.unit_space for name, box in self.boxes.items()}
 
@@ -322,6 +400,6 @@ class RescaleActions(Transform):
 
     def inverse_action(self, fields: Fields) -> Fields:
         return fields | {
-            name: (fields[name] - box.centre) / box.half_width.clamp(min=1e-30)
+            name: (fields[name].double() - box.centre) / box.half_width.clamp(min=1e-30)
             for name, box in self.boxes.items()
         }

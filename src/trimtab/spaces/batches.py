@@ -10,6 +10,9 @@ from trimtab.errors import TrimtabError
 from trimtab.seeding import derive_seed
 from trimtab.spaces.layout import Arrays, Layout, NonTensor
 
+# Actions, and the fused path's observations, pass through float64, which holds every integer below this.
+EXACT_INTEGER = 2**53
+
 
 def zeros(space: spaces.Space[Any], batch_shape: tuple[int, ...] = ()) -> Any:
     """A nested batch of zeros. Text leaves hold "" and NonTensor leaves None."""
@@ -89,8 +92,16 @@ def bounds(space: spaces.Space[Any]) -> tuple[np.ndarray, np.ndarray]:
     if isinstance(space, spaces.Discrete):
         return np.asarray(space.start), np.asarray(int(space.start) + int(space.n) - 1)
     if isinstance(space, spaces.MultiDiscrete):
-        return space.start, space.start.astype(np.int64) + space.nvec - 1
+        return space.start, space.start.astype(np.int64) + space.nvec.astype(np.int64) - 1
     return np.zeros(space.shape or (), np.int8), np.ones(space.shape or (), np.int8)
+
+
+def require_exact(name: str, *values: np.ndarray) -> None:
+    if any((np.abs(np.asarray(part, np.float64)) >= EXACT_INTEGER).any() for part in values):
+        raise TrimtabError(
+            f"The field '{name}' takes whole numbers beyond the limit of ±2**53. Count from zero, and add "
+            "the offset in the environment."
+        )
 
 
 def space_to_data(space: spaces.Space[Any]) -> dict[str, Any]:

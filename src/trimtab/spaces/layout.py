@@ -12,6 +12,8 @@ from trimtab.errors import TrimtabError
 Arrays = dict[str, np.ndarray]
 """A batch: one array for each leaf, by the leaf's name."""
 
+MAX_NESTING = 32
+
 
 class NonTensor(spaces.Space[Any]):
     """A leaf that holds any JSON value. It travels with the data and never enters the network."""
@@ -73,6 +75,11 @@ class Layout:
             self.leaves[leaf.name] = leaf
 
     def _walk(self, space: spaces.Space[Any], path: tuple[Any, ...]) -> Iterator[Leaf]:
+        if len(path) > MAX_NESTING:
+            raise TrimtabError(
+                f"The {self.root} space nests Dicts and Tuples deeper than the limit of {MAX_NESTING}, "
+                f"under '{path[0]}'. Move its leaves nearer the top."
+            )
         if isinstance(space, spaces.Dict):
             for key in sorted(space.spaces, key=str):
                 yield from self._walk(space[key], (*path, key))
