@@ -1,10 +1,14 @@
 """The one stored format: a tree of arrays and JSON values in a checksummed safetensors file."""
 
+import errno
+import functools
 import hashlib
 import json
 import os
 import sys
+from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,29 +16,45 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from trimtab.errors import TrimtabError
+from trimtab.errors import TrimtabError, printable
 from trimtab.migrations import FORMAT, migrated
 
 PARTIAL_SUFFIX = ".partial"
+MAX_DEPTH = 100
+"""How deep users' state may nest. A file has room for the levels that a run puts around it."""
+_FILE_DEPTH = MAX_DEPTH + 20
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
+_TENSOR_DTYPES = {np.dtype(code) for code in "?bBhHiIqQefd"}
+_FACTORIES = {kind.__name__: kind for kind in (int, float, bool, str, list, dict, set, deque, Counter)}
+_CONTAINERS = {kind.__name__: kind for kind in (set, frozenset, Counter, OrderedDict)}
 
 
 class DamagedFile(TrimtabError):
     """A stored file is missing, cut short or altered."""
 
 
+def sync(descriptor: int) -> None:
+    """Make a file or folder durable, on file systems that can: some shared and network ones cannot."""
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC:
+            raise
+
+
 def write_atomically(path: Path, data: bytes) -> None:
     """Write aside, sync and rename: a kill or a full disk leaves the old file or the new, never a mix."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
+    partial = path.parent / (f".{path.name[:50]}.{os.getpid()}{PARTIAL_SUFFIX}")
     try:
         with open(partial, "wb") as file:
             file.write(data)
             file.flush()
-            os.fsync(file.fileno())
+            sync(file.fileno())
         os.replace(partial, path)
         if sys.platform != "win32":
             folder = os.open(path.parent, os.O_RDONLY)
             try:
-                os.fsync(folder)
+                sync(folder)
             finally:
                 os.close(folder)
     except OSError as error:
@@ -42,13 +62,14 @@ def write_atomically(path: Path, data: bytes) -> None:
             f"Could not write {path}: {error.strerror or error}. Files saved earlier are intact."
         ) from error
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
 
 
 def save_tree(path: Path, tree: Any) -> None:
-    """Store nested dicts and lists of arrays, tensors and JSON values. Tensors come back as arrays."""
+    """Store arrays, tensors and JSON values in Python's own containers. Tensors come back as arrays."""
     arrays: dict[str, np.ndarray] = {}
-    text = json.dumps(_split(tree, arrays, ""), separators=(",", ":"))
+    text = json.dumps(_split(tree, arrays, "", _FILE_DEPTH), separators=(",", ":"))
     metadata = {"format": str(FORMAT), "json": text, "sha256": _checksum(text, arrays)}
     try:
         write_atomically(path, safetensors.numpy.save(arrays, metadata))
@@ -73,12 +94,16 @@ def load_tree(path: Path) -> Any:
         raise DamagedFile(f"{path} is damaged or is not a trimtab file ({error}).") from error
     if not intact:
         raise DamagedFile(f"{path} is damaged: its checksum does not match.")
-    return migrated(_join(json.loads(metadata["json"]), arrays), int(metadata["format"]))
+    try:
+        tree = _join(json.loads(metadata["json"]), arrays)
+    except RecursionError:
+        raise TrimtabError(f"{path} is nested more than {MAX_DEPTH} levels deep.") from None
+    return migrated(tree, int(metadata["format"]))
 
 
 def check_storable(tree: Any, name: str) -> None:
     """Raise now what `save_tree` would raise later."""
-    _split(tree, {}, name)
+    _split(tree, {}, name, MAX_DEPTH)
 
 
 def _checksum(text: str, arrays: dict[str, np.ndarray]) -> str:
@@ -89,35 +114,93 @@ def _checksum(text: str, arrays: dict[str, np.ndarray]) -> str:
     return digest.hexdigest()
 
 
-def _split(node: Any, arrays: dict[str, np.ndarray], where: str) -> Any:
+def _split(node: Any, arrays: dict[str, np.ndarray], where: str, room: int) -> Any:
     """Move arrays out of the tree. What JSON lacks becomes a dict whose one key starts with '$'."""
-    if isinstance(node, np.generic | np.ndarray) and node.dtype.kind in "mM":
-        return {"$times": [str(node.dtype), _split(node.astype(np.int64), arrays, where)]}
-    if isinstance(node, np.generic):
-        if node.dtype.kind not in "biuf":
-            return _split(node.item(), arrays, where)
-        return {"$scalar": _split(np.asarray(node), arrays, where)}
-    if node is None or isinstance(node, bool | int | float | str):
+    if isinstance(node, np.generic | np.ndarray) and not isinstance(node, str):
+        return _split_array(node, arrays, where, room)
+    if isinstance(node, int) and node.bit_length() > 2000:  # Python limits the digits that it converts.
+        return {"$hex": hex(node)}
+    if node is None or isinstance(node, int | float | str):
         return node
-    if hasattr(node, "detach"):
-        node = node.detach().cpu().numpy()
-    if isinstance(node, np.ndarray):
-        if node.dtype.kind not in "biuf":
-            return {"$objects": [node.shape, [_split(item, arrays, where) for item in node.flat]]}
-        name = str(len(arrays))
-        arrays[name] = np.require(node, requirements="C")
-        return {"$array": name}
+    if (torch := sys.modules.get("torch")) and isinstance(node, torch.Tensor):
+        if node.is_floating_point() and node.dtype not in (torch.float16, torch.float64):
+            node = node.float()  # NumPy has no bfloat16 or float8, and float32 holds them exactly.
+        return _split_array(node.to_dense().numpy(force=True), arrays, where, room)
+    if not isinstance(node, Mapping | list | tuple | set | frozenset | deque):
+        raise _unstorable(where, f"holds a value of type {type(node).__name__}")
+    if room <= 0:
+        raise _unstorable(where[:80], f"is nested more than {MAX_DEPTH} levels deep or contains itself")
     if isinstance(node, Mapping):
-        if all(isinstance(key, str) and not key.startswith("$") for key in node):
-            return {key: _split(value, arrays, f"{where}/{key}") for key, value in node.items()}
-        return {"$items": [_split([key, value], arrays, f"{where}/{key}") for key, value in node.items()]}
-    if isinstance(node, list | tuple):
-        items = [_split(item, arrays, where) for item in node]
-        return items if isinstance(node, list) else {"$tuple": items}
-    raise TrimtabError(
-        f"'{where.lstrip('/')}' holds a value of type {type(node).__name__}, which cannot be checkpointed. "
+        return _split_mapping(node, arrays, where, room - 1)
+    if isinstance(node, set | frozenset):
+        return {
+            "$container": [
+                "set" if isinstance(node, set) else "frozenset",
+                _keys(node, arrays, where, room - 1),
+            ]
+        }
+    items = [_split(item, arrays, where, room - 1) for item in node]
+    if isinstance(node, deque):
+        return {"$deque": [items, node.maxlen]}
+    if isinstance(node, tuple) and hasattr(node, "_fields"):
+        return {"$named": [list(node._fields), items]}
+    return items if isinstance(node, list) else {"$tuple": items}
+
+
+def _split_array(node: np.ndarray | np.generic, arrays: dict[str, np.ndarray], where: str, room: int) -> Any:
+    if isinstance(node, np.generic):
+        return {"$scalar": _split_array(np.asarray(node), arrays, where, room)}
+    if type(node) is not np.ndarray and isinstance(node, np.ma.MaskedArray):
+        return {"$masked": _split([node.data, np.ma.getmaskarray(node)], arrays, where, room)}
+    if node.dtype.hasobject:
+        return {"$objects": [node.shape, _split(node.ravel().tolist(), arrays, where, room)]}
+    name = str(len(arrays))
+    if node.dtype in _TENSOR_DTYPES:
+        arrays[name] = np.require(node, requirements="CE")
+        return {"$array": name}
+    if node.dtype.kind == "V" and node.dtype.type is not np.void and node.dtype.names is None:
+        return _split_array(node.astype(np.float32), arrays, where, room)  # Such as JAX's bfloat16.
+    arrays[name] = np.frombuffer(node.tobytes(), np.uint8)
+    return {
+        "$bytes": [name, node.shape, _split(np.lib.format.dtype_to_descr(node.dtype), arrays, where, room)]
+    }
+
+
+def _split_mapping(node: Mapping[Any, Any], arrays: dict[str, np.ndarray], where: str, room: int) -> Any:
+    values = [_split(value, arrays, f"{where}/{key}", room) for key, value in node.items()]
+    if all(isinstance(key, str) and not key.startswith("$") for key in node):
+        plain = dict(zip(node, values, strict=True))
+    else:
+        plain = {"$items": [[*item] for item in zip(_keys(node, arrays, where, room), values, strict=True)]}
+    if isinstance(node, defaultdict):
+        for name, factory in _FACTORIES.items():  # Any other is code, which is never stored.
+            if node.default_factory is factory:
+                return {"$defaults": [name, plain]}
+    if isinstance(node, Counter | OrderedDict):
+        return {"$container": ["Counter" if isinstance(node, Counter) else "OrderedDict", plain]}
+    return plain
+
+
+def _keys(keys: Any, arrays: dict[str, np.ndarray], where: str, room: int) -> list[Any]:
+    stored = [_split(key, arrays, where, room) for key in keys]
+    try:
+        set(_join(stored, arrays))
+    except TypeError:
+        raise _unstorable(where, "has a tensor or the like as a key") from None
+    return stored
+
+
+def _unstorable(where: str, problem: str) -> TrimtabError:
+    return TrimtabError(
+        f"'{printable(where.lstrip('/'))}' {problem}, which cannot be checkpointed. "
         "Use arrays and JSON values (numbers, text, lists, dicts, None)."
     )
+
+
+@functools.lru_cache
+def _named_tuple(fields: tuple[str, ...]) -> Any:
+    """The user's own class is code, so one with the same fields stands in for it."""
+    return namedtuple("Stored", fields, rename=True)
 
 
 def _join(node: Any, arrays: dict[str, np.ndarray]) -> Any:
@@ -128,8 +211,25 @@ def _join(node: Any, arrays: dict[str, np.ndarray]) -> Any:
             return arrays[name]
         case {"$scalar": array}:
             return _join(array, arrays)[()]
-        case {"$times": [dtype, counts]}:
+        case {"$times": [dtype, counts]}:  # Format 1 had this in place of "$bytes".
             return _join(counts, arrays).astype(dtype)
+        case {"$bytes": [name, shape, description]}:
+            dtype = np.lib.format.descr_to_dtype(_join(description, arrays))
+            if dtype.hasobject:
+                raise DamagedFile("A stored file is damaged: it gives raw bytes for Python objects.")
+            return np.ndarray(shape, dtype, arrays[name])
+        case {"$masked": parts}:
+            return np.ma.masked_array(*_join(parts, arrays))
+        case {"$hex": digits}:
+            return int(digits, 16)
+        case {"$container": [kind, contents]}:
+            return _CONTAINERS[kind](_join(contents, arrays))
+        case {"$defaults": [factory, contents]}:
+            return defaultdict(_FACTORIES[factory], _join(contents, arrays))
+        case {"$deque": [items, longest]}:
+            return deque(_join(items, arrays), longest)
+        case {"$named": [fields, items]}:
+            return _named_tuple(tuple(fields))(*_join(items, arrays))
         case {"$tuple": items}:
             return tuple(_join(items, arrays))
         case {"$items": items}:
