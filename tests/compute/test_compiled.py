@@ -6,13 +6,13 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 from toy_learner import Learner, batch, mlp, step_of
 
+from trimtab.compute import graph
 from trimtab.compute import step as step_module
 from trimtab.compute.graph import Graph
 from trimtab.compute.scope import torch_scope
@@ -50,7 +50,7 @@ def start(cache, **environment):
     environment |= {"TRIMTAB_CACHE": cache, "TMPDIR": cache.parent / "tmp"}
     return subprocess.Popen(
         [sys.executable, __file__],
-        env=os.environ | environment | {"PYTHONPATH": Path(__file__).parents[1]},
+        env=os.environ | environment | {"PYTHONPATH": os.pathsep.join(sys.path)},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -176,6 +176,32 @@ def test_matrix_products_of_every_layout_agree_with_float64(cache):
         actual = Compute("on", "cpu").step("products", products, nn.Module(), training=False)(inputs)
     expected = products({name: value.double() for name, value in inputs.items()})
     torch.testing.assert_close(actual, expected, rtol=1e-5, atol=2e-4, check_dtype=False)
+
+
+@pytest.mark.parametrize("fault", ["the patch", "the compiler", "the library"])
+def test_a_step_whose_own_products_fail_is_compiled_with_blas(fault, built, tmp_path, monkeypatch, caplog):
+    import torch._inductor
+    from torch._inductor.codecache import AotCodeCompiler
+
+    [library], unpatched = built[0].glob("steps/*/step.so"), vars(AotCodeCompiler)["compile"]
+
+    def aot_compile(traced, arguments, options):
+        assert "no_such_option" not in options and options["fallback_random"]
+        if vars(AotCodeCompiler).get("compile", unpatched) is unpatched:
+            return library
+        if fault == "the compiler":
+            raise subprocess.CalledProcessError(1, "g++")
+        return tmp_path / "unloadable.so"
+
+    monkeypatch.setenv("TRIMTAB_CACHE", str(tmp_path))
+    monkeypatch.setitem(graph._OPTIONS, "no_such_option", True)
+    monkeypatch.setattr(graph, "_VECTOR_SETS", [torch.backends.cpu.get_cpu_capability()])
+    monkeypatch.setattr(torch._inductor, "aot_compile", aot_compile)
+    if fault == "the patch":
+        monkeypatch.delattr(AotCodeCompiler, "compile")
+    step = step_of(new_learner(), "auto")
+    train(step, [0])
+    assert step.compute.paths == {"update": "compiled"} and "uses BLAS" in caplog.text
 
 
 @pytest.fixture

@@ -6,14 +6,12 @@ short or damaged later is simply built again. One process builds an entry while 
 
 import hashlib
 import shutil
-import signal
-import subprocess
 import tempfile
 from pathlib import Path
 
 import filelock
 
-from trimtab.compute.graph import Flat, Graph, load, require_compiler
+from trimtab.compute.graph import Flat, Graph, load, require_compiler, was_interrupted
 from trimtab.errors import notify
 from trimtab.functional.jit import cache_folder
 from trimtab.storage import write_atomically
@@ -50,20 +48,13 @@ def _build(graph: Graph, name: str, entry: Path) -> None:
         try:
             library = graph.build(Path(scratch))
         except Exception as error:
-            if not _was_interrupted(error):
+            if not was_interrupted(error):
                 raise
             library = graph.build(Path(tempfile.mkdtemp(dir=scratch)))
         for file in (library, library.with_suffix(".json")):
             if file.exists():
                 write_atomically((entry / _LIBRARY).with_suffix(file.suffix), file.read_bytes())
     write_atomically(entry / _CHECKSUM, _checksum(entry))
-
-
-def _was_interrupted(error: BaseException | None) -> bool:
-    """Ctrl-C reaches the compiler too. That must not leave the run on the eager path for good."""
-    while error is not None and not isinstance(error, subprocess.CalledProcessError):
-        error = error.__cause__ or error.__context__
-    return error is not None and -error.returncode in (signal.SIGINT, signal.SIGTERM)
 
 
 def _checksum(entry: Path) -> bytes:

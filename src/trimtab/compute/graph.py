@@ -8,6 +8,8 @@ import hashlib
 import os
 import platform
 import shutil
+import signal
+import subprocess
 import sys
 import tempfile
 import warnings
@@ -22,6 +24,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from trimtab.errors import notify
+
 Flat = Callable[[list[Tensor]], list[Tensor]]
 
 _OPTIONS = {
@@ -33,6 +37,7 @@ _OPTIONS = {
     "aot_inductor.precompile_headers": False,
 }
 _MATMUL, _PRODUCTS = Path(__file__).with_name("matmul.cpp"), ("mm", "addmm", "bmm", "baddbmm")
+_VECTOR_SETS = ("AVX2", "AVX512")
 _VALUE_READERS = {"tolist", "numpy", "item", "__array__", "__bool__", "__float__", "__int__", "__index__"}
 
 
@@ -135,20 +140,41 @@ class Graph:
     def build(self, scratch: Path) -> Path:
         """Trace and compile, writing only under `scratch`. Returns the library."""
         with _scratch_folder(scratch), warnings.catch_warnings(action="ignore"):
-            from torch._inductor import aot_compile
-            from torch._inductor.utils import clear_caches
-            from torch.fx.experimental.proxy_tensor import make_fx
-
-            arguments = tuple(tensor.detach() for tensor in (*self._inputs, *self.state))
-            # Fake tensors have no values, so whatever depends on values fails here instead of being frozen.
-            traced = make_fx(self._with_stand_ins, tracing_mode="fake", _allow_non_fake_inputs=True)(
-                *arguments
-            )
+            if torch.get_num_threads() > 1 or torch.backends.cpu.get_cpu_capability() not in _VECTOR_SETS:
+                return self._compile(self._trace())
+            traced = self._trace()
             try:
-                with torch.no_grad(), _own_products():
-                    return Path(str(aot_compile(traced, arguments, options=dict(_OPTIONS))))
-            finally:
-                clear_caches()  # They point into `scratch`.
+                with _own_products():
+                    library = self._compile(traced)
+                load(library)  # A symbol that PyTorch no longer has shows only now.
+            except Exception as error:
+                if was_interrupted(error):
+                    raise
+                library = self._compile(self._trace())  # Compiling may change a trace.
+                notify("trimtab's matrix products could not be built here, so this step uses BLAS.")
+            return library
+
+    def _arguments(self) -> tuple[Tensor, ...]:
+        return tuple(tensor.detach() for tensor in (*self._inputs, *self.state))
+
+    def _trace(self) -> torch.fx.GraphModule:
+        from torch.fx.experimental.proxy_tensor import make_fx
+
+        # Fake tensors have no values, so whatever depends on values fails here instead of being frozen.
+        tracer = make_fx(self._with_stand_ins, tracing_mode="fake", _allow_non_fake_inputs=True)
+        return tracer(*self._arguments())
+
+    def _compile(self, traced: torch.fx.GraphModule) -> Path:
+        from torch._inductor import aot_compile, list_options
+        from torch._inductor.utils import clear_caches
+
+        # Not every version of PyTorch has them all.
+        options = {name: _OPTIONS[name] for name in list_options() if name in _OPTIONS}
+        try:
+            with torch.no_grad():
+                return Path(str(aot_compile(traced, self._arguments(), options=options)))
+        finally:
+            clear_caches()  # They point into the scratch folder.
 
     def _with_stand_ins(self, *arguments: Tensor) -> tuple[Tensor, ...]:
         count = len(self._inputs)
@@ -167,6 +193,13 @@ def load(library: Path) -> Flat:
     return torch._C._aoti.AOTIModelContainerRunnerCpu(str(library), 1).run
 
 
+def was_interrupted(error: BaseException | None) -> bool:
+    """Ctrl-C reaches the compiler too. That must not leave the run on the eager path for good."""
+    while error is not None and not isinstance(error, subprocess.CalledProcessError):
+        error = error.__cause__ or error.__context__
+    return error is not None and -error.returncode in (signal.SIGINT, signal.SIGTERM)
+
+
 def require_compiler() -> None:
     default = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
     compiler = os.environ.get("CXX", default)
@@ -183,10 +216,13 @@ def _own_products() -> Iterator[None]:
 
     def with_own_products(graph: Any, wrapper: str, kernels: str, *args: Any, **kwargs: Any) -> Any:
         renames = "".join(f"#define aoti_torch_cpu_{name}_out trimtab_{name}_out\n" for name in _PRODUCTS)
-        return compile_sources(graph, renames + wrapper, kernels + _MATMUL.read_text(), *args, **kwargs)
+        # The file needs the extensions of GCC and Clang.
+        renames, products = (
+            f"\n#ifdef __GNUC__\n{code}#endif\n" for code in (renames, _MATMUL.read_text("utf-8"))
+        )
+        return compile_sources(graph, renames + wrapper, kernels + products, *args, **kwargs)
 
-    if torch.get_num_threads() == 1 and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):
-        AotCodeCompiler.compile = with_own_products  # type: ignore[method-assign, assignment]
+    AotCodeCompiler.compile = with_own_products  # type: ignore[method-assign, assignment]
     try:
         yield
     finally:
