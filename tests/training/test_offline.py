@@ -297,6 +297,21 @@ def test_masks_text_images_and_mixed_actions_survive_recording(tmp_path):
     np.testing.assert_array_equal(usable_steps(offline(tmp_path / "images").fit(3))["observation"], shown)
 
 
+@pytest.mark.parametrize(
+    "registration",
+    [
+        {"entry_point": Counter},
+        {"entry_point": "toy_envs:Noise", "kwargs": {"observation_space": BOX, "action_space": CHOICE}},
+    ],
+    ids=["a class", "objects as arguments"],
+)
+def test_an_environment_that_json_cannot_name_is_recorded(registration, tmp_path, monkeypatch):
+    monkeypatch.setitem(gym.registry, "Mine-v0", gym.envs.registration.EnvSpec("Mine-v0", **registration))
+    report = tt.record_dataset(lambda observation: CHOICE.start, "Mine-v0", tmp_path / "mine", episodes=2)
+    steps = sum(row["length"] for row in report.episodes)
+    assert pytest.importorskip("minari").MinariDataset(tmp_path / "mine/data").total_steps == steps
+
+
 def test_a_failed_recording_leaves_nothing(tmp_path):
     with pytest.raises(ZeroDivisionError):
         tt.record_dataset(

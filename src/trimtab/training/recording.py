@@ -1,6 +1,5 @@
 """Recording episodes as a Minari data set."""
 
-import inspect
 import os
 import re
 import shutil
@@ -79,18 +78,25 @@ def _describe(task: Task, options: dict[str, Any] | None) -> tuple[Interface, An
         for name, leaf in Layout(env.observation_space).leaves.items():
             if isinstance(leaf.space, NonTensor):
                 raise TrimtabError(f"Minari cannot store the NonTensor field '{name}'. Make it a Text.")
-        return Interface.of(env, options), env.spec if task.name else None
+        return Interface.of(env, options), _storable(env.spec) if task.name else None
     finally:
         task.release(env)
+
+
+def _storable(spec: Any) -> Any:
+    """None if the environment was registered with a class or made with objects, which JSON cannot name."""
+    try:
+        return spec if spec is not None and spec.to_json() else None
+    except (TypeError, ValueError):
+        return None
 
 
 def _new_storage(path: Path, identifier: str, interface: Interface, spec: Any) -> Callable[..., None]:
     """A function that adds an episode, given the fields of Minari's EpisodeBuffer."""
     minari = import_extra("minari", "offline")
-    new = minari.dataset.minari_storage.MinariStorage.new
-    # Where Minari can store images as JPEG, it does so unasked, and loses detail.
-    lossless = {"jpeg_encoding": False} if "jpeg_encoding" in inspect.signature(new).parameters else {}
-    storage = new(path, interface.observation_space, interface.action_space, spec, **lossless)
+    storage = minari.dataset.minari_storage.MinariStorage.new(
+        path, interface.observation_space, interface.action_space, spec, jpeg_encoding=False
+    )
     storage.update_metadata({"dataset_id": identifier, "minari_version": minari.__version__})
     return lambda **fields: storage.update_episodes([minari.data_collector.EpisodeBuffer(**fields)])
 
