@@ -1,6 +1,8 @@
 """Atari games. The environment always plays whole games for their true score; `Lessons` has the rest."""
 
 import importlib.util
+import math
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,12 +18,20 @@ SCREEN_WIDTH = 160
 _SWITCHES = ("clip_rewards", "terminal_on_life_loss", "fire_on_reset")
 
 
+def register() -> bool:
+    """Make Gymnasium know ale-py's ids. True if it did not before."""
+    if "ale_py" in sys.modules or not importlib.util.find_spec("ale_py"):
+        return False
+    importlib.import_module("ale_py")
+    return True
+
+
 def is_game(name: str) -> bool:
     name = name.rpartition(":")[2]
     if name.startswith("ALE/"):
         return True
-    if name not in gym.registry and importlib.util.find_spec("ale_py"):
-        importlib.import_module("ale_py")  # It registers its ids.
+    if name not in gym.registry:
+        register()
     return name in gym.registry and str(gym.registry[name].entry_point).startswith("ale_py.")
 
 
@@ -76,15 +86,15 @@ class Game(gym.Wrapper, gym.utils.RecordConstructorArgs):
         self.noop_max, self.lessons = noop_max, Lessons(clip_rewards, terminal_on_life_loss)
         buttons = self.get_wrapper_attr("get_action_meanings")()
         self.fire = [buttons.index("FIRE")] if fire_on_reset and "FIRE" in buttons else []
-        self.lives = self.lives_lost = self.owed = 0
+        self.lives, self.lost, self.owed = 0, False, 0.0
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         observation, info = self.env.reset(seed=seed, options=options)
-        self.lives_lost = self.owed = 0
+        self.lost, self.owed = False, 0.0
         noops = self.np_random.integers(1, self.noop_max + 1) if self.noop_max else 0
         for action in [0] * noops + self.fire:
             observation, reward, terminated, truncated, info = self.env.step(action)
-            self.owed += reward  # type: ignore[operator]
+            self.owed += float(reward)
             if terminated or truncated:
                 (observation, info), self.owed = self.env.reset(options=options), 0
         self.lives = info["lives"]
@@ -93,18 +103,17 @@ class Game(gym.Wrapper, gym.utils.RecordConstructorArgs):
     def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, info = self.env.step(action)
         score, self.owed = self.owed + float(reward), 0
-        if info["lives"] < self.lives and self.lessons.end_with_life and not (terminated or truncated):
-            self.lives_lost += 1
+        self.lost = info["lives"] < self.lives and not (terminated or truncated)
+        if self.lost and self.lessons.end_with_life:
             for button in self.fire:
                 observation, reward, terminated, truncated, info = self.env.step(button)
                 score += float(reward)
         self.lives = info["lives"]
         return observation, score, terminated, truncated, info
 
-    def take_lost_life(self) -> bool:
-        """Whether a life was lost since this was last asked."""
-        lost, self.lives_lost = self.lives_lost > 0, 0
-        return lost
+    def lost_life(self) -> bool:
+        """Whether the last step cost a life, and the game goes on."""
+        return self.lost
 
 
 @dataclass(frozen=True)
@@ -120,7 +129,7 @@ class Lessons:
         learnt.terminated[t] = played.terminated[t]
         if not self.end_with_life:
             return False
-        lost = np.array(call("take_lost_life")) & ~(played.terminated[t] | played.truncated[t])
+        lost = np.array(call("lost_life")) & ~(played.terminated[t] | played.truncated[t])
         learnt.terminated[t] |= lost
         for name, array in played.finals.items():
             array[t, lost] = played.inputs[name][t + 1, lost]
@@ -145,7 +154,7 @@ def shows_one_frame(layers: Sequence[Any], space: gym.Space) -> bool:
     if not frames or any(isinstance(layer, gym.wrappers.FrameStackObservation) for layer in layers):
         return False
     sides = [side for side in space.shape or () if side > 1]
-    return len(sides) == 2 or space.shape == frames[0].observation_space.shape
+    return len(sides) == 2 or math.prod(sides) == math.prod(frames[0].observation_space.shape or ())
 
 
 def unclip(env: Any) -> Lessons | None:

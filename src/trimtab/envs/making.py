@@ -2,6 +2,7 @@
 
 import importlib
 import re
+from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
@@ -25,7 +26,7 @@ def make_env(name: str, /, **arguments: Any) -> Any:
         if (function := imported(name)) is not None:
             if not callable(function):
                 raise TrimtabError(f"'{name}' should be a function or class that makes an environment.")
-            return function(**arguments)
+            return call(function, arguments)
         if atari.is_game(name):
             return atari.make(name, **arguments)
         # trimtab checks every step itself; Gymnasium's checker would look at the first one only.
@@ -45,6 +46,16 @@ def make_env(name: str, /, **arguments: Any) -> Any:
         raise TrimtabError(f"'{name}' does not take the arguments {arguments}: {reason}.") from error
     except ImportError as error:
         raise TrimtabError(f"'{name}' cannot be made: {error}") from error
+
+
+def call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    """A function may name an Atari game where nothing has imported ale-py, as in a worker."""
+    try:
+        return function(**arguments)
+    except gym.error.UnregisteredEnv:
+        if not atari.register():
+            raise
+    return function(**arguments)
 
 
 def make_batched(name: str, num_envs: int, arguments: dict[str, Any]) -> gym.vector.VectorEnv:

@@ -117,7 +117,7 @@ class Task:
     def make(self, batch: int | None = None) -> Any:
         """A new environment. Given `batch`, a built-in id makes its batched form."""
         if not isinstance(self.make_env, str):
-            env = self.make_env(**self.env_args)
+            env = making.call(self.make_env, self.env_args)
         else:
             env = making.make_env(self.make_env, **self.env_args)
             if batch and self.make_env.startswith("trimtab/"):

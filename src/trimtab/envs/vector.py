@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import iterate
 
 from trimtab.envs import atari, restoring
@@ -23,6 +23,7 @@ from trimtab.envs.interface import (
 from trimtab.envs.restoring import Recording
 from trimtab.envs.rollout import Rollout
 from trimtab.envs.task import Task
+from trimtab.envs.vector_info import batched, column, declared_mode, info_of
 from trimtab.envs.vector_parts import parts_of
 from trimtab.errors import TrimtabError
 from trimtab.spaces.layout import Arrays
@@ -34,9 +35,13 @@ class VectorEnvs(Envs):
     def __init__(self, task: Task, env: Any, seed: int, num_envs: int, workers: int, worker: int) -> None:
         if task.splits:
             raise TrimtabError("A task with scenarios needs a plain Env: a VectorEnv resets by itself.")
+        if not hasattr(env, "num_envs") or not hasattr(env, "single_action_space"):
+            raise TrimtabError(
+                "A VectorEnv needs num_envs, single_observation_space and single_action_space."
+            )
         super().__init__(task, env, seed, env.num_envs, workers, worker)
         *self.wrappers, inner = self.layers
-        self.declared = _declared_mode(self.layers)
+        self.declared = declared_mode(self.layers)
         self.mode = self.declared or AutoresetMode.NEXT_STEP
         self.parts = parts_of(inner, self.mode is AutoresetMode.SAME_STEP, task.replayable)
         self.layers += self.parts.layers
@@ -71,8 +76,8 @@ class VectorEnvs(Envs):
 
     def _keep_finals(self, mask_source: str | None) -> bool:
         masks = mask_source == "method"
-        batched = any(hasattr(layer, "action_masks") for layer in [*self.wrappers, self.env.unwrapped])
-        return self.parts.keep_finals(masks and not batched) and not (masks and batched)
+        at_once = any(hasattr(layer, "action_masks") for layer in [*self.wrappers, self.env.unwrapped])
+        return self.parts.keep_finals(masks and not at_once) and not (masks and at_once)
 
     def prepare(self, reader: Reader) -> None:
         super().prepare(reader)
@@ -88,20 +93,7 @@ class VectorEnvs(Envs):
             if self.parts.layers:
                 raise
             observations, info = self.env.reset(seed=seeds[0])  # Gymnasium's base class takes no list.
-        return observations, self._batched(info)
-
-    def _batched(self, info: Any) -> dict[str, Any]:
-        """Undoes DictInfoToList, for the keys that are read."""
-        if isinstance(info, dict):
-            return info
-        if not np.iterable(info) or not all(isinstance(each or {}, dict) for each in info):
-            self.fail(None, f"info should be a dict, not {type(info).__name__}.")
-        info = [each or {} for each in info]
-        keys = [key for key in ("log", "action_mask", "final_obs") if any(key in each for each in info)]
-        batch: dict[str, Any] = {key: [each.get(key) for each in info] for key in keys}
-        if any("final_info" in each for each in info):
-            batch["final_info"] = self._batched([each.get("final_info", {}) for each in info])
-        return batch
+        return observations, batched(info)
 
     def start(self) -> None:
         self.begin(
@@ -163,7 +155,7 @@ class VectorEnvs(Envs):
             return self._step_built_in(rollout, t)
         actions = self.reader.actions.unflatten({name: a[t].copy() for name, a in rollout.actions.items()})
         observations, rewards, terminated, truncated, info = self.env.step(actions)
-        info = self._batched(info)
+        info = batched(info)
         rewards, terminated, truncated = np.asarray(rewards), np.asarray(terminated), np.asarray(truncated)
         if not rewards.shape == terminated.shape == truncated.shape == (self.size,):
             for name, values in (("reward", rewards), ("terminated", terminated), ("truncated", truncated)):
@@ -210,13 +202,13 @@ class VectorEnvs(Envs):
                 self.fail(None, "it resets in the same step, but gave no info['final_obs'].")
             if self.unwrapped_step:
                 self._check_finals_are_wrapped(observations, info, finished)
-            final_info = self._batched(info.get("final_info", {}))
+            final_info = batched(info.get("final_info", {}))
             for i in finished:
                 final = info["final_obs"][i]
                 if type(final) is np.ndarray and final.shape == self.reader.simple_shape:
                     rollout.finals["observation"][t, i] = final
                 else:
-                    mask = _info_of(final_info, i).get("action_mask")
+                    mask = info_of(final_info, i).get("action_mask")
                     self._write_one(rollout.finals, (t,), i, final, mask, final=True)
             self._log(final_info, finished)
             self._close_logs(finished)
@@ -233,7 +225,7 @@ class VectorEnvs(Envs):
             self.check(rollout.finals, (t, i), i)
         if self.mode is AutoresetMode.DISABLED:
             observations, info = self.env.reset(options={"reset_mask": ended.copy()})
-            info = self._batched(info)
+            info = batched(info)
             self._write(rollout.inputs, (t + 1,), observations, info, only=finished)
             self._log(info, finished)
 
@@ -284,7 +276,7 @@ class VectorEnvs(Envs):
             self.fail(None, f"it gave {len(each)} observations for {self.size} environments.")
         masks = call_action_masks(self.env) if self.reader.mask_source == "method" else None
         for i in only or range(self.size):
-            mask = _info_of(info, i).get("action_mask") if masks is None else _column(masks, i)
+            mask = info_of(info, i).get("action_mask") if masks is None else column(masks, i)
             self._write_one(arrays, row, i, each[i], mask, final is not None and final[i])
 
     def _write_one(
@@ -300,7 +292,7 @@ class VectorEnvs(Envs):
             self.reader.require_masks()
         if "log" in info:
             for i in which:
-                self.logs[i].add(_info_of(info, i).get("log"))
+                self.logs[i].add(info_of(info, i).get("log"))
 
     def _close_logs(self, which: list[int]) -> None:
         self.finished_logs += [(i, self.logs[i].take()) for i in which if self.logs[i].entries]
@@ -380,34 +372,3 @@ def _shown(rollout: Rollout, fields: Arrays) -> Arrays:
         "#reward": rollout.rewards,
         "#ended": rollout.ended,
     }
-
-
-def _declared_mode(layers: list[Any]) -> AutoresetMode | None:
-    """Metadata that is shared may hold another environment's mode, so an attribute is trusted before it."""
-    *wrappers, inner = layers
-    own = [wrapper.metadata for wrapper in wrappers if wrapper.metadata is not wrapper.env.metadata]
-    own.append({"autoreset_mode": getattr(inner, "autoreset_mode", None)})
-    own.append({} if inner.metadata is VectorEnv.metadata else inner.metadata)
-    mode = next(filter(None, (metadata.get("autoreset_mode") for metadata in own)), None)
-    try:
-        return mode and AutoresetMode(mode)
-    except ValueError:
-        raise TrimtabError(
-            f"autoreset_mode should be one of Gymnasium's AutoresetMode, not {mode!r}."
-        ) from None
-
-
-def _info_of(info: dict, i: int) -> dict[str, Any]:
-    """One column's part of the keys that are read from a batched info."""
-    return _column(
-        {key: info[key] for key in ("log", "_log", "action_mask", "_action_mask") if key in info}, i
-    )
-
-
-def _column(batch: Any, i: int) -> Any:
-    """In a dict, "_key" says who has "key"."""
-    if not isinstance(batch, dict):
-        return batch[i]
-    marks = {f"_{key}" for key in batch}
-    present = (key for key in batch if key not in marks and (f"_{key}" not in batch or batch[f"_{key}"][i]))
-    return {key: _column(batch[key], i) for key in present}

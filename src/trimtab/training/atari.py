@@ -30,10 +30,10 @@ def with_frame_stack(envs: Envs, space: gym.Space, config: RunConfig, run_dir: P
         stored = _stored(config, run_dir)
         if not stored or "FrameStack" in str(stored["transforms"]):
             return [FrameStack(4), *transforms]
-    elif atari.is_screen(space) and not envs.task.atari:
+    elif (atari.is_screen(space) or space.shape is None) and not envs.task.atari:
         notify(
-            "This Atari game shows raw screens, with no AtariPreprocessing and no FrameStack. For both, give "
-            "trimtab the game's id, or make it with trimtab.make_env in place of gymnasium.make."
+            "This Atari game gets no FrameStack, as it shows raw screens or several fields. For the usual "
+            "frames, give trimtab the game's id, or make it with trimtab.make_env; or add FrameStack yourself."
         )
     return transforms
 
