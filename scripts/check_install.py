@@ -1,64 +1,170 @@
-"""Install trimtab outside the checkout, with no extras, and use it: from a wheel, then from a git URL.
+"""Install trimtab outside the checkout, and use it.
 
-    python scripts/check_install.py
+    python scripts/check_install.py [--checks plain lowest extras lowest-extras] [--extras onnx ...]
+
+plain          From a wheel and from a git URL, with no extras. What needs an extra must name it.
+lowest         With the lowest version that pyproject.toml allows of each dependency.
+extras         Each extra alone, at the tested versions.
+lowest-extras  Each extra alone, at the lowest versions that it allows.
 
 It needs a package index, and checks the committed state of the repository.
 """
 
+import argparse
 import json
+import re
+import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
+import tomllib
 import venv
+from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-TINY = ["--steps", "1", "--compile", "off"]
-NEEDS = [
-    ("mujoco", ["train", "HalfCheetah-v5"]),
-    ("box2d", ["train", "LunarLander-v3"]),
-    ("atari", ["train", "ALE/Pong-v5"]),
-    ("ray", ["train", "CartPole-v1", "--workers", "2", "--backend", "ray", *TINY]),
-    ("tensorboard", ["train", "CartPole-v1", "--set", 'writers=["tensorboard"]', *TINY]),
-    ("offline", ["train", "--algo", "bc", "--dataset", "some/data-v0"]),
-    ("onnx", ["export", "wheel", "--onnx", "policy.onnx"]),
-    ("video", ["watch", "wheel", "--out", "agent.gif"]),
-    ("report", ["report", "wheel", "--out", "report.html"]),
-    ("search", ["sweep", str(ROOT / "examples/search_cartpole.toml"), "--out", "search"]),
-    ("execution", ["execution", "bars", "bars.csv"]),
-]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+CONSTRAINTS = ROOT / "constraints.txt"
+TINY = "--steps 1 --compile off"
+SEARCH = """
+env = "CartPole-v1"
+steps = 1
+compile = "off"
+sweep = { seeds = 2, episodes = 2, search = { trials = 2, confirm = 2, space = { gamma = [0.9, 0.99] } } }
+"""
+RECORD = "import trimtab; trimtab.record_dataset(lambda observation: 0, 'CartPole-v1', 'data', episodes=1)"
+# Commands that need the extra. They run in a folder that holds a run, `pole`.
+USES = {
+    "mujoco": [f"trimtab train HalfCheetah-v5 {TINY}"],
+    "box2d": [f"trimtab train LunarLander-v3 {TINY}"],
+    "atari": [f"trimtab train ALE/Pong-v5 {TINY} --num-envs 1 --set rollout_steps=8"],
+    "ray": [f"trimtab train CartPole-v1 --workers 2 --backend ray {TINY}"],
+    "tensorboard": [f"trimtab train CartPole-v1 --set 'writers=[\"tensorboard\"]' {TINY}"],
+    "offline": [f'python -c "{RECORD}"', f"trimtab train --algo bc --dataset data {TINY}"],
+    "onnx": ["trimtab export pole --onnx policy.onnx"],
+    "video": ["trimtab watch pole --out agent.gif", "trimtab watch pole --out agent.mp4"],
+    "report": ["trimtab report pole --out report.html"],
+    "search": ["trimtab sweep search.toml --out search"],
+    "execution": [
+        "trimtab execution synthetic bars.csv --days 26",
+        f"trimtab execution train bars.csv --val-from 2024-01-31 --test-from 2024-02-02 --out orders {TINY}",
+        "trimtab execution backtest orders",
+    ],
+}
+# Starting Ray would probe cloud metadata addresses.
+WITH_EXTRA = USES | {"ray": ['python -c "import ray"']}
+WITHOUT_EXTRA = {extra: commands[0] for extra, commands in USES.items()} | {
+    "offline": "trimtab train --algo bc --dataset some/data-v0"
+}
+
+
+class Failed(Exception):
+    pass
+
+
+class Installation:
+    def __init__(self, folder):
+        self.folder = self.cwd = folder
+        venv.create(folder / "venv", with_pip=True)
+        self.url = f"git+{ROOT.as_uri()}"
+        self.run(f"pip wheel --no-deps {self.url}")
+        self.wheel = next(folder.glob("trimtab-*-py3-none-any.whl"))
+        self.install("-c", CONSTRAINTS, self.wheel)
+        self.run(f"trimtab train CartPole-v1 {TINY} --out pole")
+        self.tested = self.packages()
+
+    def run(self, command, *more, check=True):
+        program, *arguments = shlex.split(command)
+        scripts = self.folder / "venv" / ("Scripts" if sys.platform == "win32" else "bin")
+        result = subprocess.run(
+            [scripts / program, *arguments, *more], cwd=self.cwd, capture_output=True, text=True
+        )
+        if check and result.returncode:
+            raise Failed(f"{command} {' '.join(map(str, more))}\n{result.stderr[-2000:]}")
+        return result
+
+    def install(self, *arguments):
+        self.run("pip install --no-compile", *arguments)
+
+    def packages(self):
+        return set(self.run("pip list --format freeze --exclude trimtab").stdout.split())
+
+    def start_afresh(self):
+        """Back to no extras at the tested versions, without installing PyTorch again, in a new folder."""
+        if added := self.packages() - self.tested:
+            self.run("pip uninstall -y", *(package.partition("==")[0] for package in added))
+            self.install("--no-deps", *self.tested)
+        self.cwd = Path(tempfile.mkdtemp(dir=self.folder))
+        shutil.copytree(self.folder / "pole", self.cwd / "pole")
+        (self.cwd / "search.toml").write_text(SEARCH)
+
+    def require_learning(self, name):
+        self.run(f"trimtab train CartPole-v1 --preset --steps 30000 --out {name}")
+        mean_return = json.loads(self.run(f"trimtab eval {name} --json").stdout)["mean_return"]
+        if mean_return <= 200:
+            raise Failed(f"From {name}, PPO reached only {mean_return:.0f}.")
+
+
+def lowest(requirements):
+    return [requirement.replace(">=", "==") for requirement in requirements]
+
+
+def check_plain(installation):
+    for name, source in (("git", installation.url), ("wheel", installation.wheel)):
+        installation.run("pip uninstall -y trimtab")
+        installation.install("-c", CONSTRAINTS, source)
+        installation.require_learning(name)
+    for extra, command in WITHOUT_EXTRA.items():
+        result = installation.run(command, check=False)
+        if not result.returncode or f"[{extra}]" not in result.stderr or "Traceback" in result.stderr:
+            raise Failed(f"{command} should name the '{extra}' extra:\n{result.stderr}")
+
+
+def check_lowest(installation, spared):
+    installation.install(*lowest(r for r in PROJECT["dependencies"] if re.split(r"\W=", r)[0] not in spared))
+    installation.require_learning("lowest")
+    installation.run("trimtab train Pendulum-v1 --algo sac --steps 1200 --compile on --out compiled")
+    installation.run("trimtab resume compiled --steps 1400")
+
+
+def check_extra(installation, extra, at_lowest):
+    versions = lowest(PROJECT["optional-dependencies"][extra]) if at_lowest else ["-c", CONSTRAINTS]
+    installation.install(f"{installation.wheel}[{extra}]", *versions)
+    for command in WITH_EXTRA[extra]:
+        installation.run(command)
 
 
 def main():
+    assert USES.keys() == PROJECT["optional-dependencies"].keys() - {"dev"}, "every extra needs a use"
+    kinds = ["plain", "lowest", "extras", "lowest-extras"]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--checks", nargs="+", default=kinds, choices=kinds)
+    parser.add_argument("--extras", nargs="+", default=list(USES), choices=USES)
+    parser.add_argument("--spare", nargs="+", default=[], help="dependencies not to lower, such as torch")
+    options = parser.parse_args()
+
+    checks = {
+        "plain": {"plain": check_plain},
+        "lowest": {"lowest": partial(check_lowest, spared=options.spare)},
+    }
+    for kind in ("extras", "lowest-extras"):
+        checks[kind] = {
+            f"{kind}: {extra}": partial(check_extra, extra=extra, at_lowest=kind != "extras")
+            for extra in options.extras
+        }
+    failed = False
     with tempfile.TemporaryDirectory() as scratch:
-        venv.create(Path(scratch, "venv"), with_pip=True)
-        scripts = Path(scratch, "venv", "Scripts" if sys.platform == "win32" else "bin")
-
-        def run(program, *arguments, check=True):
-            result = subprocess.run(
-                [scripts / program, *arguments], cwd=scratch, capture_output=True, text=True
-            )
-            if check and result.returncode:
-                sys.exit(f"{program} {' '.join(map(str, arguments))} failed:\n{result.stderr}")
-            return result
-
-        url = f"git+{ROOT.as_uri()}"
-        run("pip", "wheel", "--no-deps", url)
-        wheel = next(Path(scratch).glob("trimtab-*-py3-none-any.whl"))
-        for name, source in (("wheel", wheel), ("git", url)):
-            run("pip", "uninstall", "-y", "trimtab")
-            run("pip", "install", "-c", ROOT / "constraints.txt", source)
-            run("trimtab", "train", "CartPole-v1", "--preset", "--steps", "30000", "--out", name)
-            mean_return = json.loads(run("trimtab", "eval", name, "--json").stdout)["mean_return"]
-            assert mean_return > 200, mean_return
-            print(f"From {name}: trained to {mean_return:.0f}.")
-
-        Path(scratch, "bars.csv").write_text("time,open,high,low,close,volume\n")
-        for extra, arguments in NEEDS:
-            result = run("trimtab", *arguments, check=False)
-            named = result.returncode and f"[{extra}]" in result.stderr and "Traceback" not in result.stderr
-            assert named, f"trimtab {' '.join(arguments)} should name the '{extra}' extra:\n{result.stderr}"
-            print(f"Names the '{extra}' extra.")
+        installation = Installation(Path(scratch))
+        for name, check in (item for kind in options.checks for item in checks[kind].items()):
+            installation.start_afresh()
+            try:
+                check(installation)
+                print(f"{name}: ok", flush=True)
+            except Failed as error:
+                failed = True
+                print(f"{name}: FAILED: {error}", flush=True)
+    sys.exit(int(failed))
 
 
 if __name__ == "__main__":
