@@ -1,7 +1,6 @@
 """Transforms that look back within an episode. They run as data arrives, before it is stored."""
 
 import math
-import numbers
 from collections.abc import Iterable
 from typing import Any
 
@@ -35,7 +34,7 @@ class FrameStack(History):
 
     def __init__(self, frames: int, fields: str | Iterable[str] | None = None) -> None:
         super().__init__()
-        if not isinstance(frames, numbers.Integral) or not 1 <= frames <= MAX_FRAMES:
+        if not isinstance(frames, int | np.integer) or not 1 <= frames <= MAX_FRAMES:
             raise TrimtabError(
                 f"FrameStack needs a whole number of frames, at least 1 and at most {MAX_FRAMES:,}, "
                 f"not {frames!r}."
