@@ -5,6 +5,7 @@ import itertools
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.wrappers import vector as wrappers
@@ -104,6 +105,16 @@ def test_a_wrapper_that_forgets_final_observations_is_refused():
 
     with pytest.raises(tt.TrimtabError, match=r"Shifted changes observations, but not info\['final_obs'\]"):
         trainer(lambda: Shifted(stairs())).fit(1)
+
+
+@pytest.mark.parametrize("mode", [SAME, AutoresetMode.NEXT_STEP])
+def test_a_wrapper_may_give_tensors(mode):
+    class Tensors(VectorWrapper):
+        def step(self, actions):
+            *arrays, info = self.env.step(actions)
+            return *map(torch.as_tensor, arrays), info
+
+    assert_true_to_stairs(lambda: Tensors(stairs(mode=mode)))
 
 
 def test_an_async_env_whose_reset_overwrites_the_last_observation_is_refused():

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import iterate
 
@@ -243,12 +242,12 @@ class VectorEnvs(Envs):
 
     def _check_finals_are_wrapped(self, observations: Any, info: dict, finished: list[int]) -> None:
         (before, finals), self.unwrapped_step = self.unwrapped_step, None
-        untouched = all(data_equivalence(finals[i], info["final_obs"][i]) for i in finished)
+        untouched = all(_alike(finals[i], info["final_obs"][i]) for i in finished)
         # Gymnasium's own wrappers see to it, and may well leave a value as it was.
         others = [
             w for w in self.wrappers if not hasattr(w, "wrapper") and type(w).__name__ != "DictInfoToList"
         ]
-        if others and untouched and not data_equivalence(before, observations):
+        if others and untouched and not _alike(before, observations):
             names = " or ".join(type(wrapper).__name__ for wrapper in others)
             self.fail(
                 None,
@@ -365,6 +364,18 @@ class VectorEnvs(Envs):
         except Exception:  # Once it strays, a recorded action may well be illegal.
             return False
         return again.digests == recording.digests
+
+
+def _alike(first: Any, second: Any) -> bool:
+    """Whether two observations have the same values, in whatever kind of array."""
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(_alike(first[key], second[key]) for key in first)
+    if isinstance(first, tuple) and isinstance(second, tuple):
+        return len(first) == len(second) and all(map(_alike, first, second))
+    first, second = np.asarray(first), np.asarray(second)
+    if first.dtype.kind == second.dtype.kind == "f":
+        first = first.astype(second.dtype)
+    return np.array_equal(first, second)
 
 
 def _shown(rollout: Rollout, fields: Arrays) -> Arrays:

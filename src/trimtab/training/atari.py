@@ -33,7 +33,7 @@ def with_frame_stack(envs: Envs, space: gym.Space, config: RunConfig, run_dir: P
     elif (atari.is_screen(space) or space.shape is None) and not envs.task.atari:
         notify(
             "This Atari game gets no FrameStack, as it shows raw screens or several fields. For the usual "
-            "frames, give trimtab the game's id, or make it with trimtab.make_env; or add FrameStack yourself."
+            "frames, give trimtab the game's id, or make it with trimtab.make_env; or add a FrameStack."
         )
     return transforms
 
