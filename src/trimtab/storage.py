@@ -156,7 +156,7 @@ def _split_array(node: np.ndarray | np.generic, arrays: dict[str, np.ndarray], w
         return {"$objects": [node.shape, _split(node.ravel().tolist(), arrays, where, room)]}
     name = str(len(arrays))
     if node.dtype in _TENSOR_DTYPES:
-        arrays[name] = np.require(node, requirements="CE")
+        arrays[name] = np.asarray(node, order="C")
         return {"$array": name}
     if node.dtype.kind == "V" and node.dtype.type is not np.void and node.dtype.names is None:
         return _split_array(node.astype(np.float32), arrays, where, room)  # Such as JAX's bfloat16.
