@@ -93,7 +93,7 @@ def own_state(env: Any) -> list[dict[str, Any]]:
         else {"elapsed": getattr(layer, "_elapsed_steps", None)}
         for layer in layers_of(env)
     ]
-    generator = getattr(env.unwrapped, "_np_random", None)
+    generator: Any = getattr(env.unwrapped, "_np_random", None)
     layers[-1]["generator"] = generator.bit_generator.state if _is_generator(generator) else None
     return layers
 

@@ -22,6 +22,7 @@ from trimtab.envs.interface import (
 from trimtab.envs.restoring import Recording
 from trimtab.envs.rollout import Rollout
 from trimtab.envs.task import Task
+from trimtab.envs.vector_finals import FinalsWatch
 from trimtab.envs.vector_info import batched, column, declared_mode, info_of
 from trimtab.envs.vector_parts import parts_of
 from trimtab.errors import TrimtabError
@@ -52,9 +53,7 @@ class VectorEnvs(Envs):
         self.saves_itself = any(map(restoring.saves_itself, [env, *self.parts.layers[:1]]))
         self.stretches: list[dict[str, Any]] = []
         """The latest steps in two stretches, each with the state before it. A resume repeats them."""
-        self.unwrapped_step: Any = None
-        if self.wrappers and self.mode is not AutoresetMode.DISABLED:
-            self._watch(inner)
+        self.finals = FinalsWatch(self.wrappers, inner)
 
     def interface(self) -> Interface:
         return Interface.of(self.env, reset=lambda *_: self._reset(list(range(self.size))))
@@ -199,8 +198,8 @@ class VectorEnvs(Envs):
         if self.mode is AutoresetMode.SAME_STEP:
             if "final_obs" not in info:
                 self.fail(None, "it resets in the same step, but gave no info['final_obs'].")
-            if self.unwrapped_step:
-                self._check_finals_are_wrapped(observations, info, finished)
+            if problem := self.finals.fault(observations, info["final_obs"], finished):
+                self.fail(None, problem)
             final_info = batched(info.get("final_info", {}))
             for i in finished:
                 final = info["final_obs"][i]
@@ -227,33 +226,6 @@ class VectorEnvs(Envs):
             info = batched(info)
             self._write(rollout.inputs, (t + 1,), observations, info, only=finished)
             self._log(info, finished)
-
-    def _watch(self, inner: Any) -> None:
-        """Keep what comes out of the innermost `step` when it resets, before any wrapper has it."""
-        step = inner.step
-
-        def watched(actions: Any) -> Any:
-            result = step(actions)
-            if isinstance(result[4], dict) and "final_obs" in result[4]:
-                self.unwrapped_step = copy.deepcopy((result[0], result[4]["final_obs"]))
-            return result
-
-        inner.step = watched
-
-    def _check_finals_are_wrapped(self, observations: Any, info: dict, finished: list[int]) -> None:
-        (before, finals), self.unwrapped_step = self.unwrapped_step, None
-        untouched = all(_alike(finals[i], info["final_obs"][i]) for i in finished)
-        # Gymnasium's own wrappers see to it, and may well leave a value as it was.
-        others = [
-            w for w in self.wrappers if not hasattr(w, "wrapper") and type(w).__name__ != "DictInfoToList"
-        ]
-        if others and untouched and not _alike(before, observations):
-            names = " or ".join(type(wrapper).__name__ for wrapper in others)
-            self.fail(
-                None,
-                f"{names} changes observations, but not info['final_obs']. Have it change both, wrap the "
-                "single environments instead, or use another autoreset_mode.",
-            )
 
     def _write(
         self,
@@ -364,18 +336,6 @@ class VectorEnvs(Envs):
         except Exception:  # Once it strays, a recorded action may well be illegal.
             return False
         return again.digests == recording.digests
-
-
-def _alike(first: Any, second: Any) -> bool:
-    """Whether two observations have the same values, in whatever kind of array."""
-    if isinstance(first, dict) and isinstance(second, dict):
-        return first.keys() == second.keys() and all(_alike(first[key], second[key]) for key in first)
-    if isinstance(first, tuple) and isinstance(second, tuple):
-        return len(first) == len(second) and all(map(_alike, first, second))
-    first, second = np.asarray(first), np.asarray(second)
-    if first.dtype.kind == second.dtype.kind == "f":
-        first = first.astype(second.dtype)
-    return np.array_equal(first, second)
 
 
 def _shown(rollout: Rollout, fields: Arrays) -> Arrays:

@@ -1,0 +1,46 @@
+"""Notices a vector wrapper that changes observations and forgets those in info["final_obs"]."""
+
+import copy
+from typing import Any
+
+import numpy as np
+
+
+class FinalsWatch:
+    """Keeps what comes out of the innermost `step` when it resets, before any wrapper has it."""
+
+    def __init__(self, wrappers: list[Any], inner: Any) -> None:
+        # Those of Gymnasium's that hold a single wrapper see to it, and may well leave a value as it was.
+        self.suspects = [type(wrapper).__name__ for wrapper in wrappers if not hasattr(wrapper, "wrapper")]
+        self.unwrapped: Any = None
+        if self.suspects:
+            self.inner_step, inner.step = inner.step, self._step
+
+    def _step(self, actions: Any) -> Any:
+        result = self.inner_step(actions)
+        if isinstance(result[4], dict) and "final_obs" in result[4]:
+            self.unwrapped = copy.deepcopy((result[0], result[4]["final_obs"]))
+        return result
+
+    def fault(self, observations: Any, finals: Any, finished: list[int]) -> str | None:
+        if self.unwrapped is None:
+            return None
+        (before, finals_before), self.unwrapped = self.unwrapped, None
+        if _alike(before, observations) or not all(_alike(finals_before[i], finals[i]) for i in finished):
+            return None
+        return (
+            f"{' or '.join(self.suspects)} changes observations, but not info['final_obs']. Have it change "
+            "both, wrap the single environments instead, or use another autoreset_mode."
+        )
+
+
+def _alike(first: Any, second: Any) -> bool:
+    """Whether two observations have the same values, in whatever kind of array."""
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(_alike(first[key], second[key]) for key in first)
+    if isinstance(first, tuple) and isinstance(second, tuple):
+        return len(first) == len(second) and all(map(_alike, first, second))
+    first, second = np.asarray(first), np.asarray(second)
+    if first.dtype.kind == second.dtype.kind == "f":
+        first = first.astype(second.dtype)
+    return np.array_equal(first, second)
