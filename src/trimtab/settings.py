@@ -1,10 +1,26 @@
 """Frozen, validated settings whose errors read as one sentence."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar, NoReturn, Self
 
 import pydantic
 
 from trimtab.errors import TrimtabError, did_you_mean
+
+DEEPEST = 32
+
+
+def require_shallow(value: Any, name: str, tagged: bool = False) -> None:
+    """In a stored file, tags make up to three levels of each one."""
+    level = [value]
+    for _ in range(3 * DEEPEST + 3 if tagged else DEEPEST + 1):
+        nested = {id(item): item for item in level if isinstance(item, dict | list | tuple)}
+        level = [
+            x for item in nested.values() for x in (item.values() if isinstance(item, Mapping) else item)
+        ]
+        if not nested:
+            return
+    raise TrimtabError(f"{name} is nested too deeply, or holds itself. The limit is {DEEPEST} levels.")
 
 
 class Settings(pydantic.BaseModel):
@@ -22,6 +38,9 @@ class Settings(pydantic.BaseModel):
     synonyms: ClassVar[dict[str, str]] = {}
 
     def __init__(self, /, **values: Any) -> None:
+        for name, value in values.items():
+            if name != "dataset":  # Its lists may be very long.
+                require_shallow(value, f"The setting '{name}'")
         try:
             super().__init__(**values)
         except pydantic.ValidationError as error:
@@ -48,4 +67,6 @@ class Settings(pydantic.BaseModel):
             return f"{owner} has no setting '{name}'.{hint or ' It has: ' + ', '.join(cls.model_fields)}"
         if problem["type"] == "missing":
             return f"{owner} needs the setting '{name}'."
-        return f"{owner} setting '{name}' cannot be {problem['input']!r}: {reason[0].lower()}{reason[1:]}."
+        return (
+            f"{owner} setting '{name}' cannot be {problem['input']!r:.200}: {reason[0].lower()}{reason[1:]}."
+        )

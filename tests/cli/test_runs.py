@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from toy_envs import same_weights, trainer
 
 import trimtab as tt
 from trimtab.cli import main
+from trimtab.metrics import CsvWriter
 
 SMALL = ["--compile", "off", "--num-envs", "2", "--set", "rollout_steps=16", "--set", "hidden=[8]"]
 SETTINGS = (
@@ -120,3 +122,19 @@ def test_stored_code_is_imported_only_when_named_again(cli, tmp_path):
 def test_python_only_parts_are_refused_by_name(cli):
     trainer(algorithm=tt.PPO(network=lambda space: torch.nn.Linear(4, 4)), run_dir="a").close()
     assert "'algorithm.network' is <python: lambda>" in cli("resume", "a", "--steps", "5")[0]
+
+
+def test_resume_drops_nothing_that_exists_only_in_python(cli):
+    class Watcher(tt.Callback):
+        def on_fit_end(self, trainer): ...
+
+    trainer("CartPole-v1", run_dir="a", callbacks=[Watcher()]).fit(1).close()
+    assert "the callback Watcher" in cli("resume", "a", "--steps", "5")[0]
+    assert not cli("resume", "a", "--steps", "5", "--set", "callbacks=[]")[0]
+    trainer("CartPole-v1", run_dir="b", writers=[CsvWriter("elsewhere.csv")]).fit(1).close()
+    assert "'writers' is <python: CsvWriter>" in cli("resume", "b", "--steps", "5")[0]
+
+
+def test_an_empty_settings_file_names_what_it_lacks(cli):
+    Path("empty.toml").touch()
+    assert "needs the setting 'env'" in cli("train", "empty.toml")[0]

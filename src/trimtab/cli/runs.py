@@ -55,7 +55,8 @@ def train(
 ) -> None:
     """Train an agent."""
     from trimtab.algorithms import registry
-    from trimtab.training.config import override, read_toml
+    from trimtab.training.config import override
+    from trimtab.training.config_files import read_config
 
     if env is None and dataset is None:
         raise TrimtabError("Say what to train on, as in: trimtab train CartPole-v1")
@@ -67,11 +68,15 @@ def train(
     flags = {"algorithm": algo, "steps": steps, "seed": seed, "num_envs": num_envs, "workers": workers}
     flags |= {"backend": backend, "compile": compile, "dataset": dataset}
     settings = override(
-        read_toml(str(env)) if from_file else {"env": env},
+        read_config(str(env)) if from_file else {"env": env},
         {key: value for key, value in flags.items() if value is not None}
         | assignments(env_arg, "env_args.")
         | assignments(changes),
     )
+    if settings.get("env") is None and settings.get("dataset") is None:
+        raise TrimtabError(f"{env} needs the setting 'env', as in: env = \"CartPole-v1\"")
+    if lost := _python_callbacks(settings):
+        say(f"This run trains without the callback {lost}, which exists only in Python.")
     name, env_name = str(settings["algorithm"].get("name", "ppo")).lower(), str(settings.get("env") or "")
     if preset:
         tuned = registry.preset(name, env_name)
@@ -95,6 +100,11 @@ def resume(
     flags = {"steps": steps, "backend": backend, "compile": compile}
     given = {key: value for key, value in flags.items() if value is not None} | assignments(changes)
     settings = stored_settings(run_dir, env)
+    if "callbacks" not in given and (lost := _python_callbacks(settings)):
+        raise TrimtabError(
+            f"This run has the callback {lost}, which exists only in Python. Use the script that made it, "
+            "with resume=True. If it only watched, go on without it by listing the others: --set callbacks=[]"
+        )
     # A cluster can run code on its driver, so a stranger's folder must not choose one.
     address = settings.pop("ray_address", "none")
     if address != "none" and "ray_address" not in given and given.get("backend", "ray") == "ray":
@@ -154,7 +164,7 @@ def assignments(pairs: list[str] | None, prefix: str = "") -> dict[str, Any]:
 
 def stored_settings(run_dir: Path, env: str | None) -> dict[str, Any]:
     """A run's config.toml. It may come from a stranger, so it alone never makes us import a module."""
-    from trimtab.training.config import read_toml
+    from trimtab.training.config_files import read_config
     from trimtab.training.env_args import is_marker
     from trimtab.training.run_folder import CONFIG
 
@@ -165,7 +175,7 @@ def stored_settings(run_dir: Path, env: str | None) -> dict[str, Any]:
             f"{run_dir} is an order-execution run. Use `trimtab execution backtest {run_dir}`, or go on by "
             "adding --resume to the `trimtab execution train` command that began it."
         )
-    settings = read_toml(run_dir / CONFIG)
+    settings = read_config(run_dir / CONFIG)
     stored = str(settings.get("env"))
     if env is not None:
         return settings | {"env": env}
@@ -186,6 +196,13 @@ def stored_task(run_dir: Path, env: str | None) -> "Task":
     if settings.get("env", NONE) == NONE:
         raise TrimtabError("This run has no environment. Name one with --env.")
     return as_task(settings["env"], env_arguments(settings))
+
+
+def _python_callbacks(settings: dict[str, Any]) -> str:
+    from trimtab.training.changes import facts
+
+    paths = (path.split(".") for path in facts(settings))
+    return " and ".join(path[1] for path in paths if path[0] == "callbacks" and len(path) == 2)
 
 
 def _new_folder(env: str, algorithm: str) -> Path:

@@ -1,9 +1,8 @@
 """Runs grouped into settings, and the settings of each environment scored and ranked."""
 
-import json
 import os
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, get_args
@@ -16,7 +15,9 @@ from trimtab.experiments.baseline import random_return_if_safe
 from trimtab.experiments.runs import Run
 from trimtab.experiments.statistics import Estimate
 from trimtab.experiments.trials import Role, Trial
-from trimtab.training.config import RunConfig
+from trimtab.training.changes import FREE_AMONG_SEEDS, Change, changes, facts, flatten, listed
+from trimtab.training.env_args import is_marker
+from trimtab.training.identity import INDIRECT, STATE
 
 # The measures read every curve at the same number of points, however often it was logged.
 CURVE_POINTS = 20
@@ -113,7 +114,15 @@ class Comparison:
 
     def differences(self) -> dict[str, list[Any]]:
         """Each setting's value (None if it has none) for every key on which they do not all agree."""
-        configs = [flatten(setting.config) for setting in self.settings]
+        configs = [
+            flatten(setting.config)
+            | {
+                f"{path} (Python)": fact.lstrip(INDIRECT)
+                for path, fact in facts(setting.config).items()
+                if not fact.startswith(STATE)
+            }
+            for setting in self.settings
+        ]
         keys = dict.fromkeys(key for config in configs for key in config)
         values = {key: [config.get(key) for config in configs] for key in keys}
         shared_first = sorted(values.items(), key=lambda item: item[1].count(None))
@@ -126,23 +135,6 @@ def compare(runs: Sequence[Run]) -> list[Comparison]:
         parts[str(run.config.get("env", "?")), run.trial.role if run.trial else "compare"].append(run)
     order = sorted(parts, key=lambda part: (part[0], get_args(Role).index(part[1])))
     return [Comparison(env, role, _ranked_settings(parts[env, role])) for env, role in order]
-
-
-def flatten(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Keys as `--set` takes them. A schedule is a table too, but it is one value."""
-    flat: dict[str, Any] = {}
-    for key, value in config.items():
-        if key in ("algorithm", "env_args") and isinstance(value, Mapping):
-            flat |= {f"{key}.{name}": inner for name, inner in value.items()}
-        else:
-            flat[key] = value
-    return flat
-
-
-def defining_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Flattened, without the seed and what only says where or how visibly a run works."""
-    ignored = {"seed", *RunConfig.safe_to_change} - {"steps", "initial_weights", "dataset"}
-    return {key: value for key, value in flatten(config).items() if key not in ignored}
 
 
 def _ranked_settings(runs: list[Run]) -> list[Setting]:
@@ -176,11 +168,41 @@ def _score(run: Run, source: ScoreSource) -> float | None:
 
 
 def _group(runs: list[Run]) -> list[list[Run]]:
-    groups: dict[object, list[Run]] = defaultdict(list)
+    alike: dict[object, list[Run]] = defaultdict(list)
     for run in runs:
-        settings = json.dumps(defining_settings(run.config), sort_keys=True, default=str)
-        groups[run.folder.parent if run.trial else settings].append(run)
-    return [sorted(part, key=lambda run: run.seed) for group in groups.values() for part in _apart(group)]
+        alike[run.folder.parent if run.trial else None].append(run)
+    groups = [part for trial, group in alike.items() for part in ([group] if trial else _pooled(group))]
+    return [sorted(part, key=lambda run: run.seed) for group in groups for part in _apart(group)]
+
+
+def _pooled(runs: list[Run]) -> list[list[Run]]:
+    groups: list[list[Run]] = []
+    for run in runs:
+        unseen = []
+        for group in groups:
+            # State differs from run to run, so two that are like a third may be unlike each other.
+            members = group if facts(run.config) else group[:1]
+            found = next(filter(None, (_changes(member, run) for member in members)), None)
+            if found is None:
+                group.append(run)
+                break
+            if all(change.key in facts(run.config) | facts(group[0].config) for change in found):
+                unseen.append(f"{run.name} is not pooled with {group[0].name}: {listed(found)}.")
+        else:
+            groups.append([run])
+            if unseen:
+                notify(unseen[0])
+    for group in groups:
+        for run in (run for run in group if len(group) > 1 and not facts(run.config)):
+            if vague := [key for key, value in flatten(run.config).items() if is_marker(value)]:
+                notify(f"{run.name} is pooled by the name of its {vague[0]} alone: it recorded no more.")
+                break
+    return groups
+
+
+def _changes(first: Run, second: Run) -> list[Change]:
+    found = changes(first.config, second.config, FREE_AMONG_SEEDS)
+    return found or changes(second.config, first.config, FREE_AMONG_SEEDS)
 
 
 def _apart(runs: list[Run]) -> list[list[Run]]:

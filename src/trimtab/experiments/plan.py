@@ -12,9 +12,9 @@ from trimtab.algorithms import registry
 from trimtab.algorithms.base import Algorithm
 from trimtab.envs.making import imported
 from trimtab.errors import TrimtabError
-from trimtab.experiments.comparison import flatten
 from trimtab.experiments.tables import setting_text
 from trimtab.settings import Settings
+from trimtab.training.changes import flatten
 from trimtab.training.config import RunConfig, override
 from trimtab.training.env_args import marker
 

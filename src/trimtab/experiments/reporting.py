@@ -78,7 +78,7 @@ def write_page(comparisons: Sequence[Comparison], path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise TrimtabError(f"Could not make the folder {path.parent}: {error.strerror}.") from error
-    write_atomically(path, page.encode(errors="replace"))
+    write_atomically(path, page.encode(errors="backslashreplace"))
 
 
 def _section(comparison: Comparison) -> dict[str, Any]:

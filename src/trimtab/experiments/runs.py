@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from trimtab.errors import TrimtabError, import_extra
+from trimtab.errors import TrimtabError, import_extra, printable
 from trimtab.experiments.trials import TRIAL_FILE, State, Trial, run_folder
 from trimtab.metrics.writers import read_rows
 from trimtab.training.callbacks import STOPPED_EARLY
-from trimtab.training.config import read_toml
+from trimtab.training.config_files import read_config
 from trimtab.training.run_folder import CONFIG, METRICS
 
 if TYPE_CHECKING:
@@ -87,8 +87,10 @@ def load_metrics(*folders: Folder) -> "polars.DataFrame":
     pl = import_extra("polars", "report")
     counts = pl.col("^(steps|iteration|episodes)$").cast(pl.Int64)
     frames = [
-        pl.DataFrame({"steps": np.empty(0)} | run.columns, nan_to_null=True)
-        .with_columns(counts, run=pl.lit(run.name), seed=pl.lit(run.seed, pl.Int64))
+        pl.DataFrame(
+            {"steps": np.empty(0)} | {printable(k): v for k, v in run.columns.items()}, nan_to_null=True
+        )
+        .with_columns(counts, run=pl.lit(printable(run.name)), seed=pl.lit(run.seed, pl.Int64))
         .select("run", "seed", pl.exclude("run", "seed"))
         for run in load_runs(folders)
     ]
@@ -137,7 +139,7 @@ def _load(name: str, folder: Path, trial: Trial | None) -> Run:
     if trial:
         config = trial.config | {"seed": int(folder.name.removeprefix("seed-"))}
     else:
-        config = read_toml(folder / CONFIG)
+        config = read_config(folder / CONFIG)
         if not isinstance(config.get("seed", 0), int):
             raise TrimtabError(f"{folder / CONFIG}: 'seed' must be a whole number.")
     rows = read_rows(folder / METRICS) if (folder / METRICS).is_file() else []

@@ -7,11 +7,11 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from trimtab.errors import TrimtabError
-from trimtab.experiments.comparison import defining_settings
+from trimtab.errors import TrimtabError, notify
 from trimtab.experiments.jobs import Job, Reply
 from trimtab.experiments.plan import Plan, Range, as_data
 from trimtab.experiments.trials import TRIAL_FILE, Outcome, Role, Trial, run_folder
+from trimtab.training.changes import FREE_AMONG_SEEDS, Change, changes, listed, way_out
 from trimtab.training.run_folder import CONFIG, never_saved
 
 RunKey = tuple[str, int]
@@ -24,16 +24,19 @@ class Schedule:
     def __init__(self, plan: Plan, folder: Path, retry_failed: bool) -> None:
         self.plan, self.folder, self.search = plan, folder, plan.sweep.search
         records = {path: Trial.load(path.parent) for path in sorted(folder.glob(f"*/{TRIAL_FILE}"))}
-        changes = [change for trial in records.values() if (change := self._change_since(trial))]
-        if changes:
+        self._doubts: dict[str, Change] = {}
+        conflicts = [change for trial in records.values() if (change := self._change_since(trial))]
+        if conflicts:
             if not all(never_saved(config.parent) for config in folder.glob(f"*/*/{CONFIG}")):
                 raise TrimtabError(
-                    f"{folder} holds a different sweep: {changes[0]}. Undo that change to continue it, "
+                    f"{folder} holds a different sweep: {conflicts[0]}. Undo that change to continue it, "
                     "or choose another folder with --out."
                 )
             # No run ever saved, as after a misspelt environment, so there is nothing to lose.
             while records:
                 records.popitem()[0].unlink()
+        elif self._doubts:
+            notify(f"The sweep keeps its earlier runs, although {listed([*self._doubts.values()])}.")
         self.trials = {trial.name: trial for trial in records.values()}
         for name, (_, point) in plan.settings.items():
             self._add(name, "compare", as_data(point), plan.seeds)
@@ -128,10 +131,10 @@ class Schedule:
         trial.save(self.folder / _folder_name(trial.name))
 
     def _random_return(self, trial: Trial) -> float | None:
-        """Measured once for each environment. Two that exist only in Python may share a name, but differ."""
-        varied = any("env" in changes for changes, _ in self.plan.settings.values())
-        for other in [trial] if varied else self.trials.values():
-            if other.random_return is not None and other.config["env_args"] == trial.config["env_args"]:
+        """Measured once for each environment."""
+        for other in (other for other in self.trials.values() if other.random_return is not None):
+            found = changes(other.config, trial.config, FREE_AMONG_SEEDS)
+            if not any(change.key.partition(".")[0] in ("env", "env_args") for change in found):
                 return other.random_return
         return None
 
@@ -152,14 +155,13 @@ class Schedule:
                 return f"{trial.name} tried {trial.parameters}, which is outside this search space"
         if trial.pruned and not trial.stage_means():
             return None  # Its values were refused, so it has no settings of its own.
-        old = defining_settings(trial.config) | {"episodes": trial.episodes}
-        new = defining_settings(self._config(trial.name, trial.parameters)) | {
-            "episodes": self.plan.sweep.episodes
-        }
-        # A setting that the stored trial does not know was added by a later release.
-        for key in [*old, *(key for key in new if key.startswith("env_args."))]:
-            if repr(old.get(key)) != repr(new.get(key)):
-                return f"{key} was {old.get(key)!r} and is now {new.get(key)!r}"
+        if trial.episodes != self.plan.sweep.episodes:
+            return f"episodes was {trial.episodes} and is now {self.plan.sweep.episodes}"
+        found = changes(trial.config, self._config(trial.name, trial.parameters), FREE_AMONG_SEEDS)
+        self._doubts |= {change.key: change for change in found}
+        for change in (change for change in found if change.certain):
+            text = change.text.replace(" and is ", " and is now ", 1)
+            return f"{text}.{way_out([change], trial.config)}".removesuffix(".")
         return None
 
 
@@ -168,4 +170,8 @@ def _folder_name(name: str) -> str:
     spaced = name.replace(" ", ",")
     safe = re.sub(r"[^\w.,=+-]+", "-", spaced, flags=re.ASCII).strip("-.")[:80]
     exact = safe == spaced and "," not in name
-    return safe if exact else f"{safe}-{hashlib.sha256(name.encode()).hexdigest()[:6]}".lstrip("-")
+    return (
+        safe
+        if exact
+        else f"{safe}-{hashlib.sha256(name.encode(errors='backslashreplace')).hexdigest()[:6]}".lstrip("-")
+    )

@@ -20,7 +20,7 @@ from trimtab.experiments.schedule import RunKey, Schedule
 from trimtab.experiments.tables import number, setting_text
 from trimtab.experiments.terminal import print_comparisons
 from trimtab.experiments.trials import TRIAL_FILE
-from trimtab.training.config import read_toml, write_toml
+from trimtab.training.config_files import read_config, write_config
 
 
 def sweep(
@@ -30,7 +30,7 @@ def sweep(
 
     Writes best.toml and report.html in `out`, and returns each environment's settings, best first.
     """
-    checked = Plan(plan if isinstance(plan, Mapping) else read_toml(Path(plan)))
+    checked = Plan(plan if isinstance(plan, Mapping) else read_config(Path(plan)))
     if checked.sweep.search:
         import_extra("optuna", "search")
     folder = Path(out).expanduser()
@@ -123,7 +123,7 @@ def _write_best(comparisons: Sequence[Comparison], folder: Path) -> list[Path]:
     paths = []
     for env, winner in winners.items():
         paths.append(folder / ("best-" + re.sub(r"[^\w.-]+", "-", env) + ".toml" if several else "best.toml"))
-        write_toml(paths[-1], winner.config)
+        write_config(paths[-1], winner.config)
     return paths
 
 

@@ -1,5 +1,6 @@
 """What a sweep remembers about one setting: `trial.json`, beside that setting's run folders."""
 
+import json
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -60,13 +61,13 @@ class Trial(pydantic.BaseModel):
     def save(self, folder: Path) -> None:
         with suppress(OSError):  # The write then fails too, and explains.
             folder.mkdir()
-        write_atomically(folder / TRIAL_FILE, self.model_dump_json(indent=2).encode())
+        write_atomically(folder / TRIAL_FILE, json.dumps(self.model_dump(), indent=2).encode())
 
     @classmethod
     def load(cls, folder: Path) -> "Trial":
         try:
-            return cls.model_validate_json((folder / TRIAL_FILE).read_text(encoding="utf-8-sig"))
-        except (OSError, ValueError) as error:
+            return cls.model_validate(json.loads((folder / TRIAL_FILE).read_text(encoding="utf-8-sig")))
+        except (OSError, ValueError, RecursionError) as error:
             raise TrimtabError(
                 f"{folder / TRIAL_FILE} is damaged, or comes from a newer trimtab. "
                 f"Upgrade, or move {folder} away: continuing the sweep then runs that setting again."

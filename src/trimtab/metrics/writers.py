@@ -37,7 +37,7 @@ class _FileWriter(ABC):
     _name: str  # Its place in the run folder.
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
-        self._own_path = self._path = None if path is None else Path(path).absolute()
+        self.own_path = self._path = None if path is None else Path(path).absolute()
         self._rows = 0
 
     @property
@@ -49,7 +49,7 @@ class _FileWriter(ABC):
         return self._path
 
     def open(self, run_dir: Path | None) -> None:
-        self._path = self._own_path or (None if run_dir is None else Path(run_dir).absolute() / self._name)
+        self._path = self.own_path or (None if run_dir is None else Path(run_dir).absolute() / self._name)
         self._rows = 0
         # Nothing is created yet: a run that dies before it starts must leave its folder empty.
         if self.path.is_dir():
@@ -176,7 +176,7 @@ class CsvWriter(_FileWriter):
 def _csv_lines(table: Iterable[list[Any]]) -> bytes:
     text = io.StringIO()
     csv.writer(text).writerows(table)
-    return text.getvalue().encode()
+    return text.getvalue().encode(errors="backslashreplace")
 
 
 class TensorBoardWriter(_FileWriter):
@@ -189,7 +189,8 @@ class TensorBoardWriter(_FileWriter):
         import_extra("tensorboard", "tensorboard")
 
     def _encode(self, row: Row) -> bytes:
-        values = [{"tag": key, "simple_value": float(value)} for key, value in row.items() if key != "steps"]
+        tags = {key: key.encode(errors="backslashreplace").decode() for key in row if key != "steps"}
+        values = [{"tag": tag, "simple_value": float(row[key])} for key, tag in tags.items()]
         return _event_record(step=int(row.get("steps", self._rows)), summary={"value": values})
 
     def _keep(self, rows: int) -> int:

@@ -1,6 +1,11 @@
 """Callbacks: your own code at fixed points of a run."""
 
+import copy
 import math
+import weakref
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal
 
 from trimtab.errors import TrimtabError, notify
@@ -44,6 +49,53 @@ def overrides(callback: Any, method: str) -> bool:
 
 def has_state(callback: Any) -> bool:
     return overrides(callback, "state_dict")
+
+
+def by_name(parts: Iterable[Any]) -> dict[str, Any]:
+    """The parts, named by class and by place among their class, so that each finds its own state."""
+    seen: Counter[str] = Counter()
+    named = {}
+    for part in parts:
+        name = type(part).__name__
+        seen[name] += 1
+        named[f"{name} {seen[name]}"] = part
+    return named
+
+
+# By a callback's id: its state before any run, and where the trainer that has it now keeps its own.
+_lent: dict[int, tuple[Any, dict[int, Any]]] = {}
+
+
+class CallbackStates:
+    """One trainer's state in its callbacks. A callback that serves several trainers has a state for each."""
+
+    def __init__(self, callbacks: Iterable[Callback]) -> None:
+        self.callbacks = by_name(filter(has_state, callbacks))
+        self._kept: dict[int, Any] = {}
+
+    def claim(self) -> list[Callback]:
+        """Put this trainer's state into its callbacks. Returns those that held another trainer's."""
+        taken = []
+        for callback in self.callbacks.values():
+            key = id(callback)
+            if key not in _lent:
+                with suppress(Exception):  # One that sets itself up in on_fit_start has no state yet.
+                    first = copy.deepcopy(callback.state_dict())
+                    weakref.finalize(callback, _lent.pop, key, None)
+                    _lent[key] = first, self._kept
+            elif (holder := _lent[key][1]) is not self._kept:
+                first, holder[key] = _lent[key][0], copy.deepcopy(callback.state_dict())
+                callback.load_state_dict(copy.deepcopy(self._kept.pop(key, first)))
+                _lent[key] = first, self._kept
+                taken.append(callback)
+        return taken
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: callback.state_dict() for name, callback in self.callbacks.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, callback in self.callbacks.items():
+            callback.load_state_dict(state[name])
 
 
 class EarlyStopping(Callback):

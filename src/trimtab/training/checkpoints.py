@@ -2,10 +2,11 @@
 
 import math
 import platform
-import weakref
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import gymnasium
 import numba
@@ -13,119 +14,112 @@ import numpy as np
 import torch
 
 import trimtab
+from trimtab.algorithms.base import Learner
 from trimtab.compute.step import Compute
 from trimtab.errors import TrimtabError, notify
 from trimtab.policies.policy import Policy, load_weights
 from trimtab.spaces.batches import space_from_data
 from trimtab.storage import DamagedFile, check_storable, load_tree, save_tree
-from trimtab.training.callbacks import has_state
-from trimtab.training.config import read_toml, refuse_changes, write_toml
-from trimtab.training.offline import OfflineTraining
-from trimtab.training.online import OnlineTraining
-from trimtab.training.outputs import Outputs, by_name
+from trimtab.training.changes import Record, has_facts, listed, refuse_changes
+from trimtab.training.config import RunConfig
+from trimtab.training.config_files import read_config, write_config
 from trimtab.training.run_folder import BEST, CONFIG, RunFolder, never_saved, stored_policy
 
-if TYPE_CHECKING:
-    from trimtab.training.trainer import Trainer
+
+class Part(Protocol):
+    def state_dict(self) -> Any: ...
+    def load_state_dict(self, state: Any, /) -> None: ...
+
+
+@dataclass
+class Progress:
+    """How far a run is. `config` has its present budget."""
+
+    config: RunConfig
+    iteration: int = 0
+    seconds: float = 0.0
 
 
 class Checkpoints:
-    """Does nothing for a run without a folder."""
+    """Saves the learner and the progress, and each of `parts` under its name."""
 
     def __init__(
         self,
-        trainer: "Trainer",
-        folder: RunFolder | None,
-        training: OnlineTraining | OfflineTraining,
-        outputs: Outputs,
+        folder: RunFolder,
+        record: Record,
+        progress: Progress,
+        learner: Learner,
         compute: Compute,
+        parts: Mapping[str, Part],
     ) -> None:
-        # Weak, so that a trainer that is dropped unclosed frees its folder at once.
-        self.trainer: Trainer = weakref.proxy(trainer)
-        self.folder = folder
-        self.training, self.outputs, self.compute = training, outputs, compute
-        self.callbacks = by_name(filter(has_state, trainer.config.callbacks))
+        self.folder, self.record, self.progress = folder, record, progress
+        self.learner, self.compute, self.parts = learner, compute, parts
         self.best = -math.inf
         self.saved_at = monotonic()
 
     def write_config(self) -> None:
-        if self.folder:
-            write_toml(self.folder.path / CONFIG, self.trainer.config.to_dict())
+        write_config(self.folder.path / CONFIG, self.record.to_dict(self.progress.config))
 
-    def after_iteration(self) -> None:
-        config, iteration = self.trainer.config, self.trainer.iteration
-        if (
-            self.folder and iteration == 1
-        ):  # Better to learn now than in an hour that a state cannot be stored.
-            check_storable(self._surroundings(), "")
-        by_count = config.checkpoint_every and iteration % config.checkpoint_every == 0
-        by_time = config.checkpoint_seconds and monotonic() - self.saved_at >= config.checkpoint_seconds
-        # A run that is stopping saves once its callbacks have ended.
-        if (by_count or by_time) and not self.trainer.should_stop:
-            self.save()
+    def check(self) -> None:
+        """Better to learn now than in an hour that a state cannot be stored."""
+        check_storable(self._states(), "")
+
+    @property
+    def due(self) -> bool:
+        every, seconds = self.progress.config.checkpoint_every, self.progress.config.checkpoint_seconds
+        by_count = every and self.progress.iteration % every == 0
+        return bool(by_count or (seconds and monotonic() - self.saved_at >= seconds))
 
     def keep_if_best(self, score: float) -> None:
-        if self.folder and score > self.best:
+        if score > self.best:
             self.best = score
-            best = {
-                "policy": self.trainer.policy.to_data(),
-                "iteration": self.trainer.iteration,
-                "score": score,
-            }
-            save_tree(self.folder.path / BEST, best)
+            best = {"policy": self.learner.policy.to_data(), "iteration": self.progress.iteration}
+            save_tree(self.folder.path / BEST, best | {"score": score})
 
-    def _surroundings(self) -> dict[str, Any]:
-        return {
-            "training": self.training.state_dict(),
-            "callbacks": {name: callback.state_dict() for name, callback in self.callbacks.items()},
-            "writers": self.outputs.state_dict(),
-        }
+    def _states(self) -> dict[str, Any]:
+        return {name: part.state_dict() for name, part in self.parts.items()}
 
-    def save(self) -> None:
-        trainer = self.trainer
-        if not self.folder:
-            return
-        for name, tensor in self.training.learner.state_dict().items():
+    def save(self, score: float, last: bool) -> None:
+        progress = self.progress
+        for name, tensor in self.learner.state_dict().items():
             if isinstance(tensor, torch.Tensor) and tensor.isnan().any():
                 raise TrimtabError(
                     f"'{name}' holds a NaN, so no checkpoint was written. The last one is intact."
                 )
-        if not trainer.config.validate_every:
-            self.keep_if_best(trainer.metrics.peek("episode/return", -math.inf))
-        state = self._surroundings() | {
-            "config": trainer.config.to_dict(),
+        self.keep_if_best(score)
+        learnt = self.record.look_again(if_cheap=not last)
+        state = self._states() | {
+            "config": self.record.to_dict(progress.config),
             "versions": _versions(),
             "paths": self.compute.paths,
-            "iteration": trainer.iteration,
-            "seconds": trainer.seconds,
+            "iteration": progress.iteration,
+            "seconds": progress.seconds,
             "best": self.best,
-            "metrics": trainer.metrics.state_dict(),
-            "policy": trainer.policy.to_data(),
-            "learner": self.training.learner.save(self.folder.replay),
+            "policy": self.learner.policy.to_data(),
+            "learner": self.learner.save(self.folder.replay),
         }
-        self.folder.save(trainer.iteration, state, trainer.config.keep_checkpoints)
+        self.folder.save(progress.iteration, state, progress.config.keep_checkpoints)
+        if learnt:
+            self.write_config()
         self.saved_at = monotonic()
 
     def restore(self) -> bool:
         """Bring back the folder's run. False if it has no checkpoint, and starts afresh."""
-        if not self.folder:
-            return False
         restored = self.folder.restore(self._load)
         if restored:  # It may be newer than the checkpoint.
             with suppress(DamagedFile):
                 self.best = max(self.best, load_tree(self.folder.path / BEST)["score"])
         elif (self.folder.path / CONFIG).exists() and not never_saved(self.folder.path):
-            refuse_changes(read_toml(self.folder.path / CONFIG), self.trainer.config.to_dict())
+            refuse_changes(read_config(self.folder.path / CONFIG), self.record.to_dict(self.progress.config))
         self.write_config()
         return restored
 
     def _load(self, state: dict[str, Any]) -> None:
-        trainer, config = self.trainer, self.trainer.config
-        assert self.folder
-        refuse_changes(state["config"], config.to_dict())
-        _require_spaces(trainer.policy, state["policy"])
-        load_weights(trainer.policy, state["policy"]["weights"])
-        self.training.learner.load(state["learner"], self.folder.replay)  # Last of what can prove damaged.
+        progress, config, policy = self.progress, self.progress.config, self.learner.policy
+        doubts = refuse_changes(state["config"], self.record.to_dict(config))
+        _require_spaces(policy, state["policy"])
+        load_weights(policy, state["policy"]["weights"])
+        self.learner.load(state["learner"], self.folder.replay)  # Last of what can prove damaged.
 
         differences = [
             f"{name} was {old}" for name, old in state["versions"].items() if old != _versions()[name]
@@ -133,22 +127,27 @@ class Checkpoints:
         same_device = state["config"]["device"] == config.device
         if not same_device:
             differences.append(f"the device was {state['config']['device']}")
+        elif self.compute.device.type != "cpu":
+            differences.append(f"sums on {config.device} are not reproducible")
         if config.compile == "off" and set(state["paths"].values()) - {"eager"}:
             differences.append("it was compiled")
         elif same_device:
             self.compute.paths.update(state["paths"])
-        self.training.load_state_dict(state["training"])
+        if self.learner.max_lag:
+            differences.append(f"with max_lag={self.learner.max_lag}, rollouts made ahead are made again")
+
+        progress.iteration, progress.seconds, self.best = state["iteration"], state["seconds"], state["best"]
+        if config.steps is None and isinstance(budget := state["config"]["steps"], int):
+            progress.config = config.replace(steps=budget)
+        policy.exploration = state["policy"]["exploration"]
+        if has_facts(state["config"]):  # They were compared above, by facts that tell state from settings.
+            state["training"]["env_args"] = self.record.arguments
+        for name, part in self.parts.items():
+            part.load_state_dict(state[name])
         if differences:
             notify(f"The run resumes whole, but not bit for bit: {', '.join(differences)}.")
-
-        trainer.iteration, trainer.seconds, self.best = state["iteration"], state["seconds"], state["best"]
-        if config.steps is None and isinstance(budget := state["config"]["steps"], int):
-            trainer.config = config.replace(steps=budget)
-        trainer.policy.exploration = state["policy"]["exploration"]
-        trainer.metrics.load_state_dict(state["metrics"])
-        for name, callback in self.callbacks.items():
-            callback.load_state_dict(state["callbacks"][name])
-        self.outputs.load_state_dict(state["writers"])
+        if doubts := doubts + self.record.inherit(state["config"]):
+            notify(f"The run resumes whole, but may not go on as it would have: {listed(doubts)}.")
 
 
 def start_from(path: str, policy: Policy) -> None:

@@ -1,25 +1,31 @@
 """Every setting of a run, and its form as a TOML table."""
 
 import copy
+import enum
+import os
 import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from typing import Any, ClassVar, Literal
 
+import gymnasium as gym
 import numpy as np
 from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from trimtab.algorithms.base import Algorithm
 from trimtab.algorithms.registry import ALGORITHMS, algorithm_class
+from trimtab.envs.making import imported
 from trimtab.envs.task import Task
 from trimtab.errors import TrimtabError, did_you_mean
 from trimtab.metrics.writers import CsvWriter, TensorBoardWriter
 from trimtab.policies.pipeline import transform_from_data, transform_to_data
-from trimtab.settings import Settings
+from trimtab.settings import DEEPEST, Settings, require_shallow
 from trimtab.training import env_args
-from trimtab.training.callbacks import Callback, EarlyStopping, has_state
+from trimtab.training.callbacks import Callback, EarlyStopping, by_name, has_state
 from trimtab.training.env_args import is_marker, marker
+from trimtab.training.evaluation import MOST_EPISODES
+from trimtab.training.identity import INDIRECT, STATE, describe
 from trimtab.training.toml_files import read_toml, write_toml
 
 __all__ = ["RunConfig", "override", "read_toml", "write_toml"]
@@ -27,6 +33,8 @@ __all__ = ["RunConfig", "override", "read_toml", "write_toml"]
 WRITERS = {"csv": CsvWriter, "tensorboard": TensorBoardWriter}
 # TOML has no null.
 NONE = "none"
+# The table of facts about the settings that are Python objects.
+PYTHON = "python"
 
 
 class RunConfig(Settings):
@@ -55,6 +63,7 @@ class RunConfig(Settings):
         "checkpoint_seconds",
         "keep_checkpoints",
         "initial_weights",
+        "ignore_changes",
         "dataset",  # It may move: its contents are checked.
     )
 
@@ -96,12 +105,14 @@ class RunConfig(Settings):
     """How many of the latest checkpoints to keep."""
     validate_every: PositiveInt | None = None
     """Validate after every so many iterations, and log the result under val/."""
-    validation_episodes: PositiveInt = 10
+    validation_episodes: PositiveInt = Field(default=10, le=MOST_EPISODES)
     """Episodes in a validation, for a task without scenarios."""
-    fast_dev_run: PositiveInt | None = None
+    fast_dev_run: PositiveInt | None = Field(default=None, le=MOST_EPISODES)
     """Try every stage on so many scenarios (or episodes), then stop."""
     initial_weights: str | None = None
     """A run folder or policy file to start from."""
+    ignore_changes: tuple[str, ...] = ()
+    """Parts of `env_args` or of Python objects that may differ between runs, such as "env.log_folder"."""
     progress: bool = True
     """Show progress on standard error."""
     log_level: Literal["info", "debug"] = "info"
@@ -120,6 +131,8 @@ class RunConfig(Settings):
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "RunConfig":
         """From a TOML table. A part that exists only in Python is refused by name."""
+        require_shallow(data, "A setting", tagged=True)
+        data = {key: value for key, value in data.items() if key != PYTHON}
         _refuse_markers(data)
         values: dict[str, Any] = _with_nones(data) | {"env_args": env_arguments(data)}
         for key, kind in (("env", str), ("transforms", list), ("callbacks", list), ("writers", list)):
@@ -139,12 +152,11 @@ class RunConfig(Settings):
         return cls(**values)
 
     def to_dict(self) -> dict[str, Any]:
-        """Every setting as TOML values, with a marker for each part that exists only in Python."""
+        """Every setting as TOML values, with a marker and facts for each part that exists only in Python."""
         kind = type(self.algorithm)
         name = kind.__name__.lower()
         built_in = name in ALGORITHMS and kind is algorithm_class(name)
         settings = self.algorithm.model_dump(exclude={"network"}) | {"network": self.algorithm.network}
-        names = {writer: name for name, writer in WRITERS.items()}
         env, arguments = self.env, self.env_args
         if isinstance(env, Task) and env.name and env.replayable and not env.splits:
             arguments, env = env.env_args, env.name
@@ -154,8 +166,8 @@ class RunConfig(Settings):
             "dataset": marker(self.dataset) if isinstance(self.dataset, Mapping) else self.dataset,
             "env_args": env_args.encode(arguments),
             "transforms": [_marked(transform_to_data(transform)) for transform in self.transforms],
-            "writers": [names.get(type(writer), writer) for writer in self.writers],
-            # A callback without state leaves nothing in a run, so a resume can do without it.
+            "writers": [_writer_name(writer) for writer in self.writers],
+            # Those without state are only among the facts, as a resume may add or drop one.
             "callbacks": [
                 {"name": "EarlyStopping"} | callback.arguments()
                 if type(callback) is EarlyStopping
@@ -164,7 +176,57 @@ class RunConfig(Settings):
                 if has_state(callback)
             ],
         }
-        return _plain(values)
+        table = _plain(values)
+        objects = {"env": _registered(env) if isinstance(env, str) else env}
+        objects |= {
+            f"env_args.{k}": v for k, v in arguments.items() if _has_marker(table["env_args"][str(k)])
+        }
+        objects |= {"algorithm.name": None if built_in else kind}
+        for key, value in self.algorithm:
+            if key not in table["algorithm"] or _has_marker(table["algorithm"][key]):
+                objects[f"algorithm.{key}"] = value
+        for place, transform in enumerate(self.transforms):
+            objects[f"transforms.{place}"] = transform if _has_marker(table["transforms"][place]) else None
+        facts: dict[str, str] = {}
+        for path, value in objects.items():
+            facts |= {} if value is None else describe(value, path)
+        for key, callback in by_name(c for c in self.callbacks if type(c) is not EarlyStopping).items():
+            facts |= _callback_facts(callback, f"callbacks.{key.removesuffix(' 1')}")
+        return table | ({PYTHON: facts} if facts else {})
+
+
+def _registered(name: str) -> Any:
+    """What the name of one of the user's own environments stands for."""
+    module, _, attribute = name.rpartition(":")
+    if module and (found := imported(name)) is not None:
+        return found
+    spec = gym.registry.get(attribute)
+    maker = spec and spec.entry_point
+    if isinstance(maker, str):
+        module, _, attribute = maker.partition(":")
+        if module.partition(".")[0] in ("gymnasium", "trimtab", "ale_py"):
+            return None
+        maker = gym.envs.registration.load_env_creator(maker)
+    return spec and {"entry_point": maker, "kwargs": spec.kwargs, "max_episode_steps": spec.max_episode_steps}
+
+
+def _callback_facts(callback: Callback, path: str) -> dict[str, str]:
+    """Where a callback writes is no setting, and one without state may only be watching."""
+    prefix = "" if has_state(callback) else INDIRECT
+    return {
+        key: fact if fact.startswith((INDIRECT, STATE)) else prefix + fact
+        for key, fact in describe(callback, path).items()
+        if not re.match(rf"{INDIRECT}?['\"].*{re.escape(os.sep)}", fact)
+    }
+
+
+def _writer_name(writer: Any) -> Any:
+    names = {kind: name for name, kind in WRITERS.items()}
+    return names[type(writer)] if type(writer) in names and writer.own_path is None else writer
+
+
+def _has_marker(value: Any) -> bool:
+    return any(is_marker(item) for _, item in _flat(value))
 
 
 def env_arguments(data: Mapping[str, Any]) -> dict[str, Any]:
@@ -190,6 +252,8 @@ def _marked(transform: dict[str, Any]) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, enum.Enum) and isinstance(value, int | float | str):
+        value = value.value
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, Mapping):
@@ -231,41 +295,6 @@ def _flat(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
         yield key, value
 
 
-def refuse_changes(stored: dict[str, Any], given: dict[str, Any]) -> None:
-    """Raise, naming them, if settings differ that a resumed run must keep."""
-
-    def comparable(config: dict[str, Any]) -> dict[str, Any]:
-        flat: dict[str, Any] = {}
-        for key, value in config.items():
-            if key not in RunConfig.safe_to_change:
-                flat |= (
-                    {f"{key}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {key: value}
-                )
-        flat.pop("algorithm.memmap_dir", None)  # It says where replay is held, not what it holds.
-        return flat
-
-    old, new = comparable(stored), comparable(given)
-    if given["compile"] == "off":  # The way out when the stored path cannot be had.
-        del old["compile"], new["compile"]
-    # Renaming a function changes nothing; the spaces and the weights' shapes are checked on loading.
-    for key in ("env", "algorithm.network"):
-        values = [old.get(key, NONE), new.get(key, NONE)]
-        if any(map(is_marker, values)) and all(":" in value for value in values):
-            del old[key], new[key]
-    changed = [
-        f"{key.removeprefix('algorithm.')} was {old.get(key, 'not set')!r} and is {new.get(key, 'not set')!r}"
-        for key in old | new
-        # A setting that the stored run does not know was added by a later release.
-        if repr(old.get(key)) != repr(new.get(key)) and (key in old or key.startswith("env_args."))
-    ]
-    if changed:
-        shown = changed[:1] if old["algorithm.name"] != new["algorithm.name"] else changed
-        raise TrimtabError(
-            f"This run cannot resume with changed settings: {'; '.join(shown)}. Put them back, or start a "
-            "new run from its weights with initial_weights."
-        )
-
-
 def parse_value(text: str) -> Any:
     """A value typed on the command line: TOML, or else plain text."""
     text = text.strip()
@@ -277,12 +306,15 @@ def parse_value(text: str) -> Any:
         text = f"[{text[1:-1]}]"
     try:
         return tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
+    except RecursionError:
+        raise TrimtabError(f"{text:.20}... is nested too deeply. The limit is {DEEPEST} levels.") from None
+    except ValueError:
         return text
 
 
 def override(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """A copy of a TOML table with changes, each keyed by a setting's name or by "table.name"."""
+    require_shallow([dict(config), dict(changes)], "A setting", tagged=True)
     result = copy.deepcopy(dict(config))
     algorithm = result["algorithm"] = _named(result.get("algorithm", {}), "algorithm")
     for key, value in changes.items():

@@ -10,6 +10,7 @@ import numpy as np
 
 from trimtab.envs.digests import digest
 from trimtab.errors import TrimtabError
+from trimtab.settings import require_shallow
 
 LONGEST_TEXT = 200_000
 _TIMES: dict[str, Any] = {"$datetime": datetime.datetime, "$date": datetime.date, "$time": datetime.time}
@@ -17,7 +18,7 @@ _TIMES: dict[str, Any] = {"$datetime": datetime.datetime, "$date": datetime.date
 
 def marker(part: Any) -> str:
     """Stands for what exists only in Python. For plain data it holds a digest, so that a change shows."""
-    name = getattr(part, "__name__", type(part).__name__).strip("<>")
+    name = str(getattr(part, "__name__", type(part).__name__)).strip("<>")
     is_data = isinstance(part, Mapping | list | tuple | set | frozenset | str) or hasattr(part, "__array__")
     return f"<python: {name} {digest(part)[:8]}>" if is_data else f"<python: {name}>"
 
@@ -27,6 +28,7 @@ def is_marker(value: Any) -> bool:
 
 
 def encode(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    require_shallow(arguments, "env_args")
     encoded = {name: _encode(value) for name, value in arguments.items()}
     return {
         name: v if len(repr(v)) <= LONGEST_TEXT else marker(arguments[name]) for name, v in encoded.items()
@@ -39,6 +41,8 @@ def _encode(value: Any) -> Any:
     # "none" can be an environment's own word, so only Python's spelling means None here.
     if value is None:
         return "None"
+    if type(value) is int and value.bit_length() > 4096:  # Python would refuse to print or read it.
+        return f"<python: int {digest(hex(value))[:8]}>"
     if type(value) in (bool, int, float, str):
         return {"$text": value} if value == "None" else value
     if type(value) is list:

@@ -20,6 +20,7 @@ from trimtab.policies.policy import Policy
 from trimtab.storage import write_atomically
 
 DEFAULT_EPISODES = 10
+MOST_EPISODES, MOST_ENVS = 1_000_000, 65_536
 
 
 @dataclass(frozen=True, repr=False)
@@ -58,7 +59,7 @@ class Report:
         table: list[list[Any]] = [columns, *([row.get(key) for key in columns] for row in self.episodes)]
         csv.writer(text).writerows([csv_safe(cell) for cell in line] for line in table)
         if path is not None:
-            write_atomically(Path(path), text.getvalue().encode())
+            write_atomically(Path(path), text.getvalue().encode(errors="backslashreplace"))
         return text.getvalue()
 
     def __repr__(self) -> str:
@@ -77,17 +78,24 @@ def run_evaluation(
     **plan: Any,
 ) -> Report:
     """Plan an evaluation, have `run` play it, and report."""
-    for name, value in (
-        ("episodes", episodes),
-        ("num_envs", plan["num_envs"]),
-        ("max_steps", plan.get("max_steps")),
+    for name, value, most in (
+        ("episodes", episodes, MOST_EPISODES),
+        ("num_envs", plan["num_envs"], MOST_ENVS),
+        ("max_steps", plan.get("max_steps"), math.inf),
     ):
         if value is not None and (not isinstance(value, numbers.Integral) or value < 1):
             raise TrimtabError(f"{name} must be a whole number, 1 or more, not {value!r}.")
+        if value is not None and int(value) > most:
+            raise TrimtabError(f"{name} is {value:,}, and the limit for one evaluation is {most:,}.")
     scenarios = task.scenarios(split)
     count = episodes or (DEFAULT_EPISODES if scenarios is None else len(scenarios))
     if scenarios is not None and count > len(scenarios):
         raise TrimtabError(f"The '{split}' split has {len(scenarios)} scenarios, each run once, not {count}.")
+    if count > MOST_EPISODES:
+        raise TrimtabError(
+            f"The '{split}' split has {count:,} scenarios, and the limit for one evaluation is "
+            f"{MOST_EPISODES:,}. Use fewer."
+        )
     rows = run(Plan(range(count), split, **plan))
     if capped := [row for row in rows if row["capped"]]:
         notify(

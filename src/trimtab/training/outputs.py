@@ -1,6 +1,5 @@
 """Where a run's rows of metrics go."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,19 +8,9 @@ from typing import Any
 from trimtab.errors import TrimtabError, did_you_mean
 from trimtab.metrics.console import ConsoleWriter
 from trimtab.metrics.writers import JsonLinesWriter, read_rows
+from trimtab.training.callbacks import by_name
 from trimtab.training.config import WRITERS
 from trimtab.training.run_folder import METRICS
-
-
-def by_name(parts: Iterable[Any]) -> dict[str, Any]:
-    """The parts, named by class and by place among their class, so that each finds its own state."""
-    seen: Counter[str] = Counter()
-    named = {}
-    for part in parts:
-        name = type(part).__name__
-        seen[name] += 1
-        named[f"{name} {seen[name]}"] = part
-    return named
 
 
 class Outputs:

@@ -18,12 +18,13 @@ from trimtab.compute.scope import torch_scope
 from trimtab.compute.step import Compute
 from trimtab.envs.rollout import Rollout
 from trimtab.envs.task import Task, as_task
-from trimtab.errors import TrimtabError, printable
+from trimtab.errors import TrimtabError, notify, printable
 from trimtab.metrics.metrics import Metrics
 from trimtab.policies.policy import Policy
 from trimtab.seeding import derive_seed
-from trimtab.training.callbacks import HOOKS, Callback, overrides
-from trimtab.training.checkpoints import Checkpoints, start_from
+from trimtab.training.callbacks import HOOKS, Callback, CallbackStates, EarlyStopping, overrides
+from trimtab.training.changes import Record
+from trimtab.training.checkpoints import Checkpoints, Progress, start_from
 from trimtab.training.config import RunConfig
 from trimtab.training.evaluation import Report, run_evaluation
 from trimtab.training.interrupts import Interrupts
@@ -66,7 +67,7 @@ class Trainer:
         if misplaced := [name for name in settings if name in type(algorithm).model_fields]:
             raise TrimtabError(f"'{misplaced[0]}' is a setting of {type(algorithm).__name__}: pass it there.")
         settings |= {name: str(value) for name, value in settings.items() if isinstance(value, Path)}
-        self.config = config = RunConfig(
+        config = RunConfig(
             env=task,
             algorithm=algorithm,
             seed=seed,
@@ -93,8 +94,9 @@ class Trainer:
             self.task.scenarios("val")
 
         self.metrics = Metrics(config.log_level)
-        self.iteration = 0
-        self.seconds = 0.0
+        self._progress = Progress(config)
+        self._callbacks = CallbackStates(config.callbacks)
+        self._checkpoints: Checkpoints | None = None
         self.stage: Literal["train", "val", "test"] | None = None
         self.should_stop = False
         self.report: Report | None = None
@@ -105,6 +107,8 @@ class Trainer:
             self.run_dir = folder.path if folder else None
             if folder:
                 resources.callback(folder.close)
+            reused = self._callbacks.claim()
+            record = folder and Record(config, self._task)  # Before any of the user's objects is called.
             with self._scope("build"):
                 shared = (self._compute, self.metrics, self.run_dir)
                 self._training = (
@@ -116,9 +120,18 @@ class Trainer:
             self.config = config.replace(num_envs=self._training.num_envs)
             self._outputs = Outputs(config.writers, self.run_dir, config.progress)
             resources.callback(self._outputs.close)
-            self._checkpoints = Checkpoints(self, folder, self._training, self._outputs, self._compute)
-            if not self._checkpoints.restore() and config.initial_weights:
-                start_from(config.initial_weights, self.policy)
+            if folder and record:
+                if isinstance(self._training, OfflineTraining):
+                    record.facts["dataset"] = f"#{self._training.fingerprint:.12}"
+                parts: dict[str, Any] = {"training": self._training, "metrics": self.metrics}
+                parts |= {"callbacks": self._callbacks, "writers": self._outputs}
+                learner = self._training.learner
+                self._checkpoints = Checkpoints(folder, record, self._progress, learner, self._compute, parts)
+            if not (self._checkpoints and self._checkpoints.restore()):
+                if config.initial_weights:
+                    start_from(config.initial_weights, self.policy)
+                for callback in (callback for callback in reused if type(callback) is not EarlyStopping):
+                    notify(f"{type(callback).__name__} has served another trainer. Its state starts afresh.")
             self._resources = resources.pop_all()
         if config.progress:
             print(printable("\n".join(self.policy.describe())), file=sys.stderr)
@@ -131,6 +144,22 @@ class Trainer:
         settings = {name: getattr(config, name) for name in config.model_fields_set} | changes
         settings["callbacks"] = (*config.callbacks, *changes.get("callbacks", ()))
         return cls(settings.pop("env", None), run_dir=run_dir, resume=resume, **settings)
+
+    @property
+    def config(self) -> RunConfig:
+        return self._progress.config
+
+    @config.setter
+    def config(self, config: RunConfig) -> None:
+        self._progress.config = config
+
+    @property
+    def iteration(self) -> int:
+        return self._progress.iteration
+
+    @property
+    def seconds(self) -> float:
+        return self._progress.seconds
 
     @property
     def task(self) -> Task:
@@ -168,7 +197,8 @@ class Trainer:
         if steps is None and iterations is None and not self.config.fast_dev_run:
             raise TrimtabError("fit needs a budget: fit(steps=...) or fit(iterations=...).")
         self.config = self.config.replace(steps=math.ceil(steps) if steps else None)
-        self._checkpoints.write_config()
+        if self._checkpoints:
+            self._checkpoints.write_config()
 
         def done() -> bool:
             limits = ((self.steps, steps), (self.iteration, iterations))
@@ -182,12 +212,21 @@ class Trainer:
                 self._refusal = "an iteration was cut short. Make a new one, with resume=True to go on"
                 self._iterate()
                 self._refusal = None
-                self._checkpoints.after_iteration()
+                if self._checkpoints and self.iteration == 1:
+                    self._checkpoints.check()
+                # A run that is stopping saves once its callbacks have ended.
+                if self._checkpoints and self._checkpoints.due and not self.should_stop:
+                    self._save(last=False)
             try:
                 self._call("on_fit_end")
             finally:
-                self._checkpoints.save()
+                self._save(last=True)
         return self
+
+    def _save(self, last: bool) -> None:
+        if self._checkpoints:
+            score = self.metrics.peek("episode/return", -math.inf)
+            self._checkpoints.save(-math.inf if self.config.validate_every else score, last)
 
     def _tried_enough(self) -> bool:
         """For `fast_dev_run`: so many episodes (an endless one counts at the step cap), and an update."""
@@ -202,14 +241,14 @@ class Trainer:
             self._call("on_iteration_start")
             with self._in_stage("train", "train"):
                 self._training.iterate(self.iteration + 1)
-                self.iteration += 1
+                self._progress.iteration += 1
                 if self.policy.training:
                     self.policy.eval()
             if self.config.validate_every and self.iteration % self.config.validate_every == 0:
                 self._validate()
             self._call("on_iteration_end")
         seconds = perf_counter() - began
-        self.seconds += seconds
+        self._progress.seconds += seconds
         self.metrics.log("time/steps_per_second", (self.steps - steps_before) / seconds, "last")
         counters = {name: getattr(self, name) for name in ("steps", "iteration", "episodes", "seconds")}
         self._outputs.write(counters | self.metrics.flush() | counters)
@@ -221,7 +260,8 @@ class Trainer:
         with self._in_stage("val", "validation"), self.metrics.timer("time/validate"):
             self.report = self._evaluate(split, episodes, seed=derive_seed(config.seed, "validation"))
             self.metrics.log("val", self.report.means(), "last")
-            self._checkpoints.keep_if_best(self.report.mean_return)
+            if self._checkpoints:
+                self._checkpoints.keep_if_best(self.report.mean_return)
 
     def evaluate(
         self,
@@ -255,6 +295,7 @@ class Trainer:
             self.stage = before
 
     def _call(self, hook: str) -> None:
+        self._callbacks.claim()
         for callback in self.config.callbacks:
             if method := getattr(callback, hook, None):
                 method(self)

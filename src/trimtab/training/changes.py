@@ -1,0 +1,198 @@
+"""How the settings of two runs differ. Resuming, sweeps and reports all ask here."""
+
+from collections.abc import Collection, Mapping
+from time import monotonic
+from typing import Any, NamedTuple
+
+from trimtab.envs.task import Task
+from trimtab.errors import TrimtabError
+from trimtab.training.config import NONE, PYTHON, RunConfig
+from trimtab.training.env_args import decode, encode, is_marker
+from trimtab.training.identity import INDIRECT, STATE, describe
+
+# memmap_dir says where replay is held, not what it holds.
+FREE_ON_RESUME = frozenset({*RunConfig.safe_to_change, "algorithm.memmap_dir"})
+FREE_AMONG_SEEDS = FREE_ON_RESUME - {"steps", "initial_weights", "dataset"} | {"seed"}
+
+
+class Change(NamedTuple):
+    key: str
+    text: str
+    certain: bool = True
+    """False for edited code and its like, which may or may not alter a result."""
+
+
+def flatten(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Keys as `--set` takes them. A schedule is a table too, but it is one value."""
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        if key in ("algorithm", "env_args") and isinstance(value, Mapping):
+            flat |= {f"{key}.{name}": inner for name, inner in value.items()}
+        elif key != PYTHON:
+            flat[key] = value
+    return flat
+
+
+def facts(config: Mapping[str, Any]) -> dict[str, str]:
+    """What a run recorded of its Python objects."""
+    table = config.get(PYTHON)
+    return {path: str(fact) for path, fact in table.items()} if isinstance(table, Mapping) else {}
+
+
+def has_facts(config: Mapping[str, Any]) -> bool:
+    """False for a run of the first release, which recorded only its objects' names."""
+    return "ignore_changes" in config
+
+
+def changes(old: Mapping[str, Any], new: Mapping[str, Any], free: Collection[str]) -> list[Change]:
+    """From one table of settings to another, apart from the `free` settings."""
+    was, now = facts(old), facts(new)
+    ignored = [*free, *(name for table in (old, new) for name in table.get("ignore_changes") or ())]
+    state = {path for table in (was, now) for path, fact in table.items() if fact.startswith(STATE)}
+    before, after = flatten(old), flatten(new)
+    found = []
+    for key in before | after:
+        # A setting that the older run does not know was added by a later release.
+        if key in free or not (key in before or key.startswith("env_args.")):
+            continue
+        values = before.get(key, "not set"), after.get(key, "not set")
+        if _text(values[0]) == _text(values[1]):
+            continue
+        # Where only a part of the value counts, its facts decide.
+        described = ("." in key and key != "algorithm.name") or (key == "env" and all(map(is_marker, values)))
+        if described and any(_within(p, [key]) for p in (*state, *ignored)):
+            if key.startswith("env_args."):
+                was, now = _with_facts(was, key, values[0]), _with_facts(now, key, values[1])
+            if key in was and key in now:
+                continue
+        name = key.removeprefix("algorithm.")
+        found.append(Change(key, f"{name} was {values[0]!r:.200} and is {values[1]!r:.200}"))
+    named = {change.key for change in found}
+    for path in was | now:
+        if path in state or _within(path, ignored) or path in named:
+            continue
+        if path in was and path in now:
+            if was[path] != now[path] and not _is_own_seed(path, (was, old), (now, new)):
+                found.append(_changed_fact(path, was[path], now[path]))
+        elif path.startswith("callbacks.") and path.count(".") == 1 and has_facts(old):
+            what = "is new" if path in now else "is missing"
+            found.append(Change(path, f"the callback {path.partition('.')[2]} {what}", certain=False))
+    return found
+
+
+def _with_facts(known: dict[str, str], key: str, argument: Any) -> dict[str, str]:
+    """An argument that TOML holds needs no stored facts: they follow from it."""
+    return known if key in known or is_marker(argument) else describe(decode(argument), key) | known
+
+
+def _text(value: Any) -> str:
+    """Equal for equal values, NaN among them, in whatever order a table's keys were written."""
+    if isinstance(value, Mapping):
+        return repr(sorted((key, _text(item)) for key, item in value.items()))
+    return repr([_text(item) for item in value]) if isinstance(value, list) else repr(value)
+
+
+def _within(path: str, names: Collection[str]) -> bool:
+    return any(path == name or path.startswith(f"{name}.") for name in names)
+
+
+def _is_own_seed(path: str, *runs: tuple[dict[str, str], Mapping[str, Any]]) -> bool:
+    named = "seed" in path.rpartition(".")[2].lower()
+    return named and all(table[path].lstrip(INDIRECT) == str(config.get("seed")) for table, config in runs)
+
+
+def _changed_fact(path: str, old: str, new: str) -> Change:
+    certain = not (old.startswith(INDIRECT) or new.startswith(INDIRECT))
+    old, new = old.lstrip(INDIRECT), new.lstrip(INDIRECT)
+    if old.startswith(("code #", "class #")) or new.startswith(("code #", "class #")):
+        return Change(path, f"the code of {path} is different", certain)
+    owner, _, name = path.rpartition(".")
+    shown = f"in {owner}, '{name}'" if owner not in ("", "algorithm", "env_args") else path
+    return Change(path, f"{shown} was {old} and is {new}", certain)
+
+
+def listed(found: list[Change]) -> str:
+    return "; ".join(change.text for change in found[:5]) + (
+        f"; and {len(found) - 5} more" if found[5:] else ""
+    )
+
+
+def way_out(found: list[Change], config: Mapping[str, Any]) -> str:
+    """A sentence to append, where all the changes lie inside Python objects."""
+    if len(found) > 5 or any(change.key not in facts(config) for change in found):
+        return ""
+    return f" If this is no real change, set ignore_changes={[change.key for change in found]}."
+
+
+def refuse_changes(stored: Mapping[str, Any], given: Mapping[str, Any]) -> list[Change]:
+    """Raise, naming them, if settings differ that a resumed run must keep. Returns the uncertain changes."""
+    free = set(FREE_ON_RESUME)
+    if given["compile"] == "off":  # The way out when the stored path cannot be had.
+        free.add("compile")
+    before, after = flatten(stored), flatten(given)
+    # A function may be renamed. Its facts, the spaces and the weights' shapes are still checked.
+    for key in ("env", "algorithm.network"):
+        values = [str(before.get(key, NONE)), after.get(key, NONE)]
+        if any(map(is_marker, values)) and all(":" in value for value in values):
+            stored = (
+                {**stored, "env": values[1]}
+                if key == "env"
+                else {**stored, "algorithm": stored["algorithm"] | {"network": values[1]}}
+            )
+    found = changes(stored, given, free)
+    if certain := [change for change in found if change.certain]:
+        certain = [change for change in certain if change.key == "algorithm.name"][:1] or certain
+        raise TrimtabError(
+            f"This run cannot resume with changed settings: {listed(certain)}. Put them back, or start a "
+            f"new run from its weights with initial_weights.{way_out(certain, stored)}"
+        )
+    return found
+
+
+class Record:
+    """A run's settings as they were before it began. Whatever it then changes in them is marked as state."""
+
+    def __init__(self, config: RunConfig, task: Task | None) -> None:
+        self.arguments = encode(task.env_args if task else {})
+        self._config, began = config, monotonic()
+        self.table = config.to_dict()
+        self.facts = self.table.pop(PYTHON, {})
+        self._cost, self._looked_at = monotonic() - began, began
+
+    def to_dict(self, config: RunConfig) -> dict[str, Any]:
+        resolved = {name: getattr(config, name) or NONE for name in ("steps", "num_envs", "validate_every")}
+        return self.table | resolved | ({PYTHON: dict(self.facts)} if self.facts else {})
+
+    def look_again(self, if_cheap: bool = False) -> bool:
+        """Whether more has proved to be state."""
+        if if_cheap and self._cost > 0.05 and monotonic() - self._looked_at < 100 * self._cost:
+            return False
+        table, known = self._config.to_dict(), self._count_state()
+        now, before = facts(table), flatten(self.table)
+        for key, value in flatten(table).items():
+            if key.startswith("env_args.") and key not in now and _text(value) != _text(before.get(key)):
+                then, present = describe(decode(before.get(key)), key), describe(decode(value), key)
+                self.facts |= {path: STATE for path, fact in then.items() if present.get(path) != fact}
+        for path, fact in self.facts.items():
+            if now.get(path, fact) != fact:
+                self.facts[path] = STATE + now[path].lstrip(INDIRECT + STATE)
+        self._looked_at = monotonic()
+        return self._count_state() > known
+
+    def _count_state(self) -> int:
+        return sum(fact.startswith(STATE) for fact in self.facts.values())
+
+    def inherit(self, stored: Mapping[str, Any]) -> list[Change]:
+        """Keep a resumed run's knowledge of what is state. Returns the callbacks' numbers that were lost."""
+        self.look_again()
+        lost = []
+        for path, fact in facts(stored).items():
+            if fact.startswith(STATE):
+                present = self.facts.get(path, "").lstrip(INDIRECT + STATE)
+                self.facts[path] = STATE + present
+                own = path.startswith("callbacks.") and path.count(".") == 2
+                if own and present != fact[1:] and fact[1:].lstrip("-")[:1].isdigit() and " " not in fact:
+                    lost.append(
+                        Change(path, f"{path} had reached {fact[1:]}, which no state_dict holds", False)
+                    )
+        return [change for change in lost if not _within(change.key, self.table["ignore_changes"])]
