@@ -71,7 +71,7 @@ class Anything(Noise):
 
 def generated(seed):
     rng = np.random.default_rng(seed)
-    observations = leaves(rng, SHAPES[1:] + PICTURES * (seed % 2))
+    observations = leaves(rng, SHAPES + PICTURES * (seed % 2)) | {"empty": spaces.Box(0, 1, (0, 2))}
     return rng, spaces.Dict(observations), spaces.Dict(leaves(rng, SHAPES))
 
 
@@ -133,6 +133,20 @@ def test_any_spaces_pass_through_replay_and_resume(seed, tmp_path):
     with make(run_dir=tmp_path, resume=True) as resumed, make() as whole:
         weights = [part.fit(iterations=2).policy.state_dict() for part in (resumed, whole)]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("frames", [0, 2])
+def test_unsigned_scalars_train_offline(frames):
+    space = spaces.Box(0, 9, (), np.uint32)
+    values = np.arange(8, dtype=np.uint32)
+    data = {"observations": values, "actions": values, "terminals": values == 7, "rewards": np.ones(8)}
+    data |= {"next_observations": values + 1}
+    algorithm, transforms = (
+        tt.IQL(hidden=(4,), batch_size=4, updates_per_iteration=2),
+        [tt.FrameStack(2)][:frames],
+    )
+    with trainer(lambda: Noise(space, space), algorithm, dataset=data, transforms=transforms) as run:
+        assert space.contains(run.fit(iterations=1).policy.act(values[3]))
 
 
 def test_rare_dtypes_export(tmp_path):

@@ -2,7 +2,7 @@ import json
 import tarfile
 
 import pytest
-from stored_layouts import ARCHIVE, CASES, actions, network
+from stored_layouts import ARCHIVE, CASES, actions, make, network
 
 import trimtab as tt
 
@@ -22,3 +22,13 @@ def test_a_stored_policy_acts_as_it_did_even_when_saved_again(case, tmp_path):
     policy.save(tmp_path / "again")
     assert actions(case, policy) == stored
     assert actions(case, tt.load_policy(tmp_path / "again", network=network)) == stored
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_stored_run_resumes_and_lends_its_weights_in_the_layout_it_had(case, tmp_path):
+    run_dir, stored, later = unpacked(case, tmp_path)
+    with make(case, initial_weights=run_dir) as started:
+        assert actions(case, started.policy) == stored
+    for _ in range(2):  # The second time, from a checkpoint in today's format.
+        with make(case, run_dir=run_dir, resume=True) as resumed:
+            assert actions(case, resumed.fit(iterations=2).policy) == later

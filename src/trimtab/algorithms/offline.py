@@ -9,6 +9,7 @@ from trimtab.algorithms.base import Algorithm, Context, Learner
 from trimtab.algorithms.off_policy import NEXT
 from trimtab.compute.step import Step, Tensors
 from trimtab.errors import TrimtabError, notify
+from trimtab.policies.joint import take
 from trimtab.policies.networks import Activation
 from trimtab.policies.transforms import Fields
 from trimtab.replay.recorded import Recorded
@@ -54,7 +55,7 @@ class OfflineLearner(Learner):
 
     def batch(self, steps: Tensor) -> Tensors:
         rows = self.data.rows[steps]
-        inputs = {name: value.index_select(0, rows) for name, value in self.data.inputs.items()}
+        inputs = {name: take(value, rows) for name, value in self.data.inputs.items()}
         return inputs | {"#sample": self.data.samples[steps]}
 
 
@@ -90,7 +91,7 @@ class OfflineValuesLearner(OfflineLearner):
 
     def batch(self, steps: Tensor) -> Tensors:
         rows = self.data.rows[steps] + 1
-        successors = {NEXT + name: value.index_select(0, rows) for name, value in self.data.inputs.items()}
+        successors = {NEXT + name: take(value, rows) for name, value in self.data.inputs.items()}
         outcomes = {"#reward": self.rewards[steps], "#discount": self.discounts[steps]}
         return super().batch(steps) | successors | outcomes
 

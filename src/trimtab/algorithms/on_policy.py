@@ -14,9 +14,11 @@ from trimtab.compute.step import Tensors
 from trimtab.envs.rollout import Rollout
 from trimtab.functional.estimators import gae
 from trimtab.functional.moments import Moments, running_returns
+from trimtab.policies.joint import take
+from trimtab.policies.pipeline import has_images
 from trimtab.policies.policy import MEMORY, Policy
-from trimtab.policies.transforms import Statistics, is_image
-from trimtab.spaces.layout import Arrays, Layout
+from trimtab.policies.transforms import Statistics
+from trimtab.spaces.layout import Arrays
 
 VALUE_CHUNK = 1024
 
@@ -57,8 +59,7 @@ class PolicyGradient(OnPolicy):
     def make_policy(self, context: Context, **architecture: Any) -> Policy:
         shared = self.shared_network
         if shared is None:
-            leaves = Layout(context.interface.observation_space).leaves.values()
-            shared = any(is_image(leaf.space) for leaf in leaves)
+            shared = has_images(context.interface.observation_space, context.transforms)
         own = {
             "memory": self.memory,
             "memory_size": self.memory_size,
@@ -120,6 +121,7 @@ class OnPolicyLearner(Learner):
         rows = {
             name: np.concatenate([array.reshape(-1, *array.shape[2:]), rollout.finals[name][cut]])
             for name, array in rollout.inputs.items()
+            if name in self.policy.input_spaces
         }
         every, finals = np.split(self.state_values(rows), [cut.size + cut.shape[1]])
         every = every.reshape(-1, cut.shape[1])
@@ -170,7 +172,7 @@ class OnPolicyLearner(Learner):
         policy, rows = self.policy, inputs["#rows"]
         flat = rows.flatten().clamp(min=0)
         batch = {
-            name: value.index_select(0, flat) if value.ndim and name != "#rows" else value
+            name: take(value, flat) if value.ndim and name != "#rows" else value
             for name, value in inputs.items()
         }
         counted = (batch["#valid"] & (rows.flatten() >= 0)).float()

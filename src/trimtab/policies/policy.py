@@ -61,7 +61,7 @@ class Policy(nn.Module):
         self.distribution = ActionDistribution(
             self.transforms.action_spaces, architecture.discrete, architecture.continuous
         )
-        self.transforms.build(fields, self.distribution.encoded_size)
+        self.transforms.build(fields, self.distribution.encoded_size, architecture.network is not None)
         self.network = Network(self.transforms.output_spaces, self.distribution, architecture)
 
         memory = {MEMORY: spaces.Box(-np.inf, np.inf, (self.network.state_size,))} if self.recurrent else {}
@@ -224,11 +224,14 @@ class Policy(nn.Module):
         for name, space in (self.transforms.stored_spaces | carried).items():
             if name in carried:
                 how = "carried along, not a network input"
-            elif is_image(space):
-                how = "scaled image" + ("" if self.architecture.network else ", convolutional encoder")
+            elif name in self.transforms.images:
+                encoded = self.transforms.output_spaces.get(name, space).shape or ()
+                how = f"{'normalised' if name in normalized else 'scaled'} image {list(encoded)}"
+                how += "" if self.architecture.network else ", convolutional encoder"
             else:
                 how = "one-hot" if name in one_hot else "normalised" if name in normalized else "as it is"
-            lines.append(f"{name}: {type(space).__name__}{list(space.shape) if space.shape else ''} -> {how}")
+            kind = "Box" if isinstance(space, spaces.Box) else type(space).__name__
+            lines.append(f"{name}: {kind}{list(space.shape) if space.shape else ''} -> {how}")
         for name, part in zip(self.distribution.shapes, self.distribution.parts, strict=True):
             kind = type(part).__name__.replace("Joint", "multi-categorical")
             masked = f", masked from {self.mask_source}" if self.mask_source and part.mask_size else ""

@@ -78,7 +78,7 @@ class Recorded:
             fields, present = policy.transforms.remember(raw, past, rewards[starts + max(t - 1, 0)])
             past |= present
             for name, value in fields.items():
-                inputs[name][first_rows + t] = value
+                inputs[name].numpy()[first_rows.numpy() + t] = value.numpy()  # PyTorch lacks some dtypes.
         return inputs
 
     def _masks(self) -> Tensor:

@@ -20,6 +20,7 @@ from trimtab.envs.rollout import Rollout
 from trimtab.envs.task import Task, as_task
 from trimtab.errors import TrimtabError, notify, printable
 from trimtab.metrics.metrics import Metrics
+from trimtab.policies.pipeline import keeping_layout
 from trimtab.policies.policy import Policy
 from trimtab.seeding import derive_seed
 from trimtab.training.callbacks import HOOKS, Callback, CallbackStates, EarlyStopping, overrides
@@ -31,7 +32,7 @@ from trimtab.training.interrupts import Interrupts
 from trimtab.training.offline import OfflineTraining
 from trimtab.training.online import OnlineTraining
 from trimtab.training.outputs import Outputs
-from trimtab.training.run_folder import RunFolder, usable_device
+from trimtab.training.run_folder import RunFolder, stored_transforms, usable_device
 
 
 class Trainer:
@@ -109,12 +110,14 @@ class Trainer:
                 resources.callback(folder.close)
             reused = self._callbacks.claim()
             record = folder and Record(config, self._task)  # Before any of the user's objects is called.
+            stored = stored_transforms(self.run_dir, config.initial_weights)
+            building = config.replace(transforms=keeping_layout(config.transforms, stored))
             with self._scope("build"):
                 shared = (self._compute, self.metrics, self.run_dir)
                 self._training = (
-                    OfflineTraining(config, self._task, *shared)
+                    OfflineTraining(building, self._task, *shared)
                     if self._offline
-                    else OnlineTraining(config, self.task, *shared)
+                    else OnlineTraining(building, self.task, *shared)
                 )
             resources.callback(self._training.close)
             self.config = config.replace(num_envs=self._training.num_envs)
