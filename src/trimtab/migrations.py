@@ -20,15 +20,12 @@ def _from_1(tree: dict[str, Any]) -> None:
 
 
 def _may_be_read_differently(policy: dict[str, Any]) -> bool:
-    """Format 2 changed what is an image, where its channels are, Clip's precision and one-sided actions."""
+    """Format 2 changed how images are told and read, Clip's precision and one-sided actions."""
     observations = _boxes(policy["observation_space"])
     actions = ((low.astype(float), high.astype(float)) for low, high in _boxes(policy["action_space"]))
     return (
         any("python" in transform or transform["name"] == "Clip" for transform in policy["transforms"])
-        or any(
-            low.ndim > 2 and (low.dtype != "uint8" or min(low.shape[-3], low.shape[-1]) >= 8)
-            for low, _ in observations
-        )
+        or any(low.ndim > (1 if low.dtype == "uint8" else 2) for low, _ in observations)
         or any((((low > 0) & (high >= 1e18)) | ((high < 0) & (low <= -1e18))).any() for low, high in actions)
     )
 

@@ -6,6 +6,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 from toy_envs import Noise, trainer
 
 import trimtab as tt
+from trimtab.policies.networks import convolutions
 from trimtab.policies.pipeline import Pipeline, has_images, with_defaults
 from trimtab.policies.transforms import is_image
 from trimtab.training.config import RunConfig
@@ -102,6 +103,13 @@ def test_each_field_can_be_told_apart():
     }
     assert shapes(built(fields, tt.ScaleImages([]))) == {"vector": (3 * 720 + 84,)}
     assert not has_images(Dict(fields), [tt.ScaleImages([])])
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 3), (3, 8, 9), (1, 10, 36), (1, 64, 37)])
+def test_the_default_convolutions_see_every_pixel(shape):
+    images = torch.rand(16, *shape, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    convolutions(shape)[0](images).sum().backward()
+    assert images.grad.abs().sum((0, 1)).all()
 
 
 class Centred(tt.Transform):

@@ -47,11 +47,17 @@ def mlp(inputs: int, hidden: Sequence[int], activation: Activation) -> nn.Sequen
     return nn.Sequential(*layers)
 
 
-def convolutions(shape: tuple[int, ...]) -> tuple[nn.Sequential, int]:
+def convolutions(shape: tuple[int, ...], padded: bool = True) -> tuple[nn.Sequential, int]:
     """The network of Mnih et al. (2015), or a smaller one for images it cannot take; and its width."""
     channels, height, width = shape
     large = min(height, width) >= 36
     layers: list[nn.Module] = []
+    # Strides that do not come out even would never reach the last rows and columns.
+    least, step = (36, 8) if large else (5, 2)
+    rows, columns = (max(least - side, (least - side) % step) for side in (height, width))
+    if padded and (rows or columns):
+        layers.append(nn.ZeroPad2d((0, columns, 0, rows)))
+        height, width = height + rows, width + columns
     for outputs, size, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if large else [(16, 3, 1), (32, 3, 2)]:
         layers += [nn.Conv2d(channels, outputs, size, stride), nn.ReLU()]
         channels, height, width = outputs, (height - size) // stride + 1, (width - size) // stride + 1
@@ -83,7 +89,7 @@ class Features(nn.Module):
         for space in fields.values():
             shape = space.shape or ()
             if is_image(space):
-                encoder, size = convolutions(shape)
+                encoder, size = convolutions(shape, getattr(space, "padded", True))
             else:
                 own = architecture.hidden[:1] if vectors > 1 else ()
                 encoder, size = mlp(shape[0], own, architecture.activation), (*shape, *own)[-1]

@@ -11,7 +11,7 @@ from torch import nn
 
 from trimtab.errors import TrimtabError, did_you_mean
 from trimtab.policies.history import FrameStack, History, PreviousAction, PreviousReward
-from trimtab.policies.images import is_image
+from trimtab.policies.images import Image, is_image
 from trimtab.policies.transforms import (
     Clip,
     Fields,
@@ -174,6 +174,9 @@ class Pipeline(nn.Module):
                     f"{type(step).__name__} returns fields shaped {returned}, but its output_space "
                     f"declares {declared}."
                 )
+        for space in fields.values():
+            if isinstance(space, Image):
+                space.padded = not any(step.format_1 for step in self.steps)
         self.output_spaces = fields
 
     def remember(self, fields: Fields, past: Fields, reward: torch.Tensor) -> tuple[Fields, Fields]:
