@@ -20,7 +20,7 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trimtab.algorithms import registry
+from trimtab import presets
 from trimtab.errors import TrimtabError
 
 
@@ -70,7 +70,7 @@ def run(row: Row, seed: int, changes: dict[str, Any], episodes: int, curve: int)
     import trimtab as tt
     from trimtab.training.config import RunConfig, override
 
-    preset = registry.preset(row.algorithm, row.env)
+    preset = presets.preset(row.algorithm, row.env)
     config = RunConfig.from_dict(override(preset, {"seed": seed, "steps": row.steps} | changes))
     assert config.steps
     wall = cpu = 0.0
@@ -115,7 +115,7 @@ def table(rows: list[Row], results: Path) -> str:
             for key in ("return", "cpu_seconds", "wall_seconds")
         )
         remark = " (below the floor)" if mean is not None and mean < row.floor else ""
-        present = registry.presets(row.algorithm).get(row.env, {}).get("algorithm")
+        present = presets.presets(row.algorithm).get(row.env, {}).get("algorithm")
         if any(result["preset"] != present for result in done):
             remark += " (an older preset)"
         each = " / ".join(_shown(result["return"]) if result else "not run" for result in found)

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 import trimtab as tt
-from trimtab.algorithms import registry
+from trimtab import presets
 from trimtab.cli.runs import assignments
 from trimtab.training.config import RunConfig, override
 
@@ -26,7 +26,7 @@ DATA_SEED = 100
 
 
 def record(folder: Path) -> None:
-    config = RunConfig.from_dict(registry.preset("ppo", ENV))
+    config = RunConfig.from_dict(presets.preset("ppo", ENV))
     with tt.Trainer.from_config(config, seed=DATA_SEED, progress=False) as trainer:
         expert = trainer.fit().policy
     rng = np.random.default_rng(DATA_SEED)
@@ -47,7 +47,7 @@ def main(data: Path, algorithms: list[str], seeds: list[int], changes: dict[str,
         f"| The data (random {random:,.0f}, expert {expert:,.0f}) | | | {means['data']:,.0f} | |", flush=True
     )
     for name in algorithms:
-        config = RunConfig.from_dict(override(registry.preset(name, ENV), changes))
+        config = RunConfig.from_dict(override(presets.preset(name, ENV), changes))
         returns, seconds = [], 0.0
         for seed in seeds:
             with tt.Trainer.from_config(config, dataset=data, seed=seed, progress=False) as trainer:

@@ -107,10 +107,10 @@ def against_sb3(repeats):
 def measure_costs(trainer, repeats):
     """For one worker's rollout: its steps, its bytes, and the seconds that it and the driver spend."""
     from trimtab.collect.worker import Request
-    from trimtab.envs.rollout import Rollout
+    from trimtab.data.rollout import Rollout
 
     learning = take_turns({0: lambda: trainer.fit(trainer.steps + 1).metrics.peek("time/learn")}, repeats)[0]
-    supervisor, steps = trainer._training.workers, trainer.config.algorithm.rollout_steps
+    supervisor, steps = trainer._training.source.workers, trainer.config.algorithm.rollout_steps
     count, link, sizes = len(supervisor.remotes), supervisor.remotes[0].link, {}
     send, receive = link.send, link.receive
     link.send = lambda *call: sizes.update(out=sum(map(len, call))) or send(*call)
@@ -121,7 +121,7 @@ def measure_costs(trainer, repeats):
         rollouts += 1
         harvests = supervisor.collect([Request(steps, trainer.iteration + rollouts, {})])
         Rollout.side_by_side([harvest.rollout for harvest in harvests])
-        trainer._training._absorb(harvests)
+        trainer._training.source._absorb(harvests)
     return sizes | {
         "steps": harvests[0].rollout.rewards.size,
         "collect": (time.perf_counter() - began) / rollouts,

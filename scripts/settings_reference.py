@@ -2,8 +2,8 @@
 
 import inspect
 
-from trimtab.algorithms.base import Algorithm
 from trimtab.algorithms.registry import ALGORITHMS, algorithm_class
+from trimtab.kit.settings import Algorithm
 from trimtab.training.config import RunConfig
 
 INTRODUCTION = """# Settings

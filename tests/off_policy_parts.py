@@ -16,9 +16,7 @@ def filled_learner(env, kind, **settings):
     for name, parameter in learner.named_parameters():
         if name.startswith("target"):  # Or a target network mistaken for its original would go unseen.
             parameter += 0.2 * torch.randn(parameter.shape, generator=generator)
-    learner.replay.sample(learner.rng, learner.batch)
-    for noise in learner._noises:
-        noise[:] = learner.rng.standard_normal(noise.shape)
+    learner.replay.sample()
     return learner
 
 

@@ -6,8 +6,8 @@ import torch
 from gymnasium import spaces
 
 import trimtab as tt
-from trimtab.algorithms.offline import Offline
 from trimtab.algorithms.registry import algorithm_class
+from trimtab.kit import Offline
 
 BOX, CHOICE = spaces.Box(-2, 2, (1,)), spaces.Discrete(2)
 ONLY_BOXES = {"ddpg", "td3", "redq"}

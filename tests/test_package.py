@@ -1,6 +1,7 @@
 """The public names, which are supported for good, and the order of the packages."""
 
 import ast
+import graphlib
 import importlib
 from pathlib import Path
 
@@ -11,8 +12,8 @@ import trimtab
 SOURCE = Path(trimtab.__file__).parent
 LAYERS = [
     *("errors", "seeding", "settings", "migrations", "storage", "text", "functional", "spaces", "compute"),
-    *("metrics", "envs"),
-    *("policies", "replay", "collect", "algorithms", "training", "experiments", "execution", "cli"),
+    *("metrics", "data", "envs", "policies", "replay", "collect", "remote", "presets", "kit"),
+    *("algorithms", "training", "experiments", "execution", "cli"),
 ]
 PUBLIC = {
     "trimtab": """
@@ -28,6 +29,11 @@ PUBLIC = {
     "trimtab.execution": "ExecutionProblem read_bars synthetic_bars",
     "trimtab.experiments": "interquartile_mean load_metrics mean probability_better report sweep",
     "trimtab.functional": "discounted_return gae td0 td1 td_lambda vtrace",
+    "trimtab.kit": """
+        OnPolicy OffPolicy Offline PolicyGradient WithCritic MaximumEntropy Scheduled Fraction Context
+        Rollout Batch Network Part Replay Rollouts Backlog Critics Target Temperature notify
+        td_error clipped_surrogate expectile_loss standardized
+    """,
     "trimtab.metrics": "ConsoleWriter CsvWriter JsonLinesWriter Metrics TensorBoardWriter Writer",
     "trimtab.replay": "Prioritized ReplayBuffer Slices Uniform WithoutReplacement",
     "trimtab.spaces": "NonTensor check contains sample zeros",
@@ -60,3 +66,30 @@ def test_a_package_imports_only_those_above_it(layer):
     for path in [*SOURCE.glob(f"{layer}.py"), *SOURCE.glob(f"{layer}/**/*.py")]:
         used = {name.split(".")[1] for name in imported_modules(path) if name.startswith("trimtab.")}
         assert used <= set(LAYERS[: LAYERS.index(layer) + 1]), path
+
+
+def run_time_imports(path):
+    """Those in functions too, but none under TYPE_CHECKING."""
+    tree = ast.parse(path.read_text("utf-8"))
+    tree.body = [
+        node for node in tree.body if "TYPE_CHECKING" not in ast.unparse(getattr(node, "test", ast.Pass()))
+    ]
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom):
+            for alias in node.names:
+                yield (
+                    f"{node.module}.{alias.name}" if f"{node.module}.{alias.name}" in MODULES else node.module
+                )
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+MODULES = {
+    ".".join(path.relative_to(SOURCE.parent).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in SOURCE.rglob("*.py")
+}
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    graph = {name: set(run_time_imports(path)) & MODULES.keys() for name, path in MODULES.items()}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)

@@ -24,7 +24,7 @@ class Learner(nn.Module):
         wanted = x[:, :1].sin() + 0.5 * self.target(x)
         loss = (self.net(x) - wanted).square().mean()
         norm = self.adam.step(loss, rate)
-        self.target.follow(self.net, 0.1)
+        self.target.follow(0.1)
         # Reads weights that have just changed, as SAC's actor does.
         self.scale_adam.step((self.scale - next(self.net.parameters()).data.sum()).square(), rate)
         return {"loss": loss, "norm": norm}

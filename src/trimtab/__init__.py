@@ -27,8 +27,8 @@ _HOMES = {
     "FrameStack": "policies.history",
     "PreviousAction": "policies.history",
     "PreviousReward": "policies.history",
-    "Algorithm": "algorithms.base",
-    "Learner": "algorithms.base",
+    "Algorithm": "kit.settings",
+    "Learner": "kit.learner",
     "PPO": "algorithms.ppo",
     "IMPALA": "algorithms.impala",
     "A2C": "algorithms.a2c",
@@ -54,8 +54,6 @@ __all__ = sorted(_HOMES)
 
 if TYPE_CHECKING:  # For type checkers and editors, which do not run this file.
     from trimtab.algorithms.a2c import A2C as A2C
-    from trimtab.algorithms.base import Algorithm as Algorithm
-    from trimtab.algorithms.base import Learner as Learner
     from trimtab.algorithms.bc import BC as BC
     from trimtab.algorithms.cql import CQL as CQL
     from trimtab.algorithms.ddpg import DDPG as DDPG
@@ -74,6 +72,8 @@ if TYPE_CHECKING:  # For type checkers and editors, which do not run this file.
     from trimtab.envs.making import make_env as make_env
     from trimtab.envs.task import Task as Task
     from trimtab.errors import TrimtabError as TrimtabError
+    from trimtab.kit.learner import Learner as Learner
+    from trimtab.kit.settings import Algorithm as Algorithm
     from trimtab.metrics.metrics import Metrics as Metrics
     from trimtab.metrics.writers import Writer as Writer
     from trimtab.policies.history import FrameStack as FrameStack

@@ -10,13 +10,31 @@ from typing import Any
 
 def _from_1(tree: dict[str, Any]) -> None:
     if "learner" in tree:
-        tree["learner"] |= {"attributes": {}, "membership": {}}
+        _into_parts(tree["learner"])
+    if isinstance(actions := tree.get("actions"), dict) and "#sample" in actions:  # A file of a run's replay.
+        actions["sample"] = actions.pop("#sample")
     if "policy" in tree:
         tree["policy"] |= {"attributes": {}, "witness": None}
+        tree["policy"]["architecture"]["critic_network"] = False
         if _may_be_read_differently(tree["policy"]):
             for transform in tree["policy"]["transforms"]:
                 if "name" in transform:
                     transform["format_1"] = True
+
+
+def _into_parts(learner: dict[str, Any]) -> None:
+    """Replay, reward scaling and the backlog were a learner's ancestors, and are now its parts."""
+    parts, tensors = {}, learner["tensors"]
+    if isinstance(replay := learner.get("replay"), dict) and replay.keys() == {"segments", "sampler"}:
+        parts["replay"] = learner.pop("replay") | {"files": learner["files"]}
+    if {"discounted", "returns.m2"} <= tensors.keys():
+        for name in [name for name in tensors if name.partition(".")[0] in ("discounted", "returns")]:
+            tensors[f"rollouts.{name}"] = tensors.pop(name)
+        if held := learner.pop("held", None):
+            inputs = {k: v for k, v in held.items() if not k.startswith("#") or k in ("#mask", "#memory")}
+            columns = {k[1:]: v for k, v in held.items() if k not in inputs}
+            parts["backlog"] = {"inputs": inputs, "held": columns, "used": learner.pop("used")}
+    learner["automatic"] = {"membership": {}, "parts": parts, "attributes": {}}
 
 
 def _may_be_read_differently(policy: dict[str, Any]) -> bool:

@@ -13,6 +13,7 @@ from probes import Probe, cases, probe_trainer, small
 from toy_envs import same_weights, timeless_rows
 
 import trimtab as tt
+from trimtab import presets
 from trimtab.algorithms import registry
 from trimtab.training.config import RunConfig
 
@@ -66,7 +67,7 @@ def test_compiles_resumes_loads_and_exports(case, mode, tmp_path):
 @pytest.mark.parametrize("name", registry.ALGORITHMS)
 def test_presets_are_valid_and_survive_their_stored_form(name):
     assert getattr(tt, registry.ALGORITHMS[name]) is registry.algorithm_class(name)
-    assert registry.presets(name)
-    for env, preset in registry.presets(name).items():
+    assert presets.presets(name)
+    for env, preset in presets.presets(name).items():
         config = RunConfig.from_dict(preset)
         assert RunConfig.from_dict(config.to_dict()).algorithm == registry.algorithm_class(name).preset(env)

@@ -14,9 +14,9 @@ from gymnasium.vector import SyncVectorEnv
 from numpy.testing import assert_allclose
 
 import trimtab as tt
-from trimtab.algorithms.fused import learner as fused
+from trimtab.algorithms.fused import ppo as fused
+from trimtab.algorithms.fused.actor import FusedActor
 from trimtab.algorithms.fused.mlp import CHUNK
-from trimtab.algorithms.ppo import PPOLearner
 from trimtab.collect.actor import TorchActor
 from trimtab.compute.step import Compute, Step, Uncompilable
 from trimtab.policies.transforms import Clip
@@ -108,9 +108,9 @@ def test_every_update_matches_autograd(seed, monkeypatch):
 
     def optimize(inputs, epochs):
         for rows in torch.cat(epochs):
-            batch, before = inputs | {"#rows": rows}, learner.adam.weights.clone()
+            batch, before = inputs.replace(rows=rows), learner.adam.weights.clone()
             expected, state = learner.step.rehearse(batch)
-            for name, value in learner.kernels.update(batch).items():
+            for name, value in learner.kernel.update(batch).items():
                 assert_allclose(value, expected[name], rtol=1e-3, atol=2e-5, err_msg=name)
             for name in ("first", "second", "count", "faults"):
                 wanted = state[f"adam.{name}"].double()
@@ -119,7 +119,7 @@ def test_every_update_matches_autograd(seed, monkeypatch):
             assert (learner.adam.weights - before - moved).norm() < 1e-3 * moved.norm()
             compared.append(rows)
 
-    monkeypatch.setattr(learner, "optimize", optimize)
+    monkeypatch.setattr(learner.kernel, "optimize", optimize)
     trainer.fit(iterations=3)
     assert len(compared) >= 6
 
@@ -133,15 +133,15 @@ def test_acting_and_values_match_pytorch(seed):
             array[0] *= 50  # Far enough out to be clipped, and to saturate tanh.
     noise = trainer.policy.distribution.draw_noise(np.random.default_rng(seed), *rollout.rewards.shape)
     results = []
-    for make_actor, mode in ((learner.make_actor, "auto"), (TorchActor, "off")):
+    for make_actor, mode in ((FusedActor, "auto"), (TorchActor, "off")):
         actor, filled = make_actor(trainer.policy, Compute(mode, "cpu"), 3, {}), copy.deepcopy(rollout)
         actor.begin(filled, noise)
         for t in range(len(noise)):
             actor.act(t)
         results.append([filled.outputs, filled.samples, *filled.actions.values()])
     rows = {name: array.reshape(-1, *array.shape[2:]) for name, array in rollout.inputs.items()}
-    results[0].append(learner.state_values(rows))
-    results[1].append(PPOLearner.state_values(learner, rows))
+    results[0].append(learner.kernel.values(rows))
+    results[1].append(learner.rollouts.state_values(rows))
     for ours, theirs in zip(*results, strict=True):
         assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)
 
@@ -184,7 +184,7 @@ def test_a_non_finite_step_is_skipped_and_reported():
     trainer = pole().fit(iterations=1)
     learner = learner_of(trainer)
     before = copy.deepcopy(learner.adam)
-    learner.rewards = lambda rollout: np.full(rollout.rewards.shape, np.nan, np.float32)
+    learner.rollouts.rewards = lambda rollout: np.full(rollout.rewards.shape, np.nan, np.float32)
     with pytest.raises(tt.TrimtabError, match="NaN or infinite"):
         trainer.fit(iterations=2)
     assert learner.adam.faults == 6
@@ -203,7 +203,8 @@ def test_a_dead_units_moments_skip_the_denormal_numbers():
 
 
 def test_a_kernel_that_disagrees_is_not_used(monkeypatch, caplog):
-    monkeypatch.setattr(fused, "BETA1", 0.5)
+    objective = fused.Kernel._objective
+    monkeypatch.setattr(fused.Kernel, "_objective", lambda *given: objective(*given)._replace(value_coef=5.0))
     assert pole().fit(iterations=1)._compute.paths == {"act": "fused", "update": "eager"}
     assert "gives a different" in caplog.text
     with pytest.raises(tt.TrimtabError, match="gives a different"):

@@ -27,7 +27,7 @@ def learner(trainer):
 
 
 def stored(trainer):
-    ring = learner(trainer).replay.ring
+    ring = learner(trainer).replay.store.ring
     batch = ring.allocate(len(ring))
     batch.indices[:] = ring.indices()
     ring.gather(batch, 0.5)

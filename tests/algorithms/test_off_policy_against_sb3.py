@@ -15,17 +15,20 @@ from stable_baselines3.common.type_aliases import ReplayBufferSamples  # noqa: E
 class Pair:
     def __init__(self, name, env, **ours):
         self.learner = learner = filled_learner(env, getattr(tt, name), learning_rate=0.01, **ours)
-        learner._learning_rate[()] = 0.01
         settings = {"learning_rate": 0.01, "gamma": 0.9, "buffer_size": 10, "device": "cpu"}
         self.model = getattr(sb3, name)("MlpPolicy", env, policy_kwargs={"net_arch": [16, 16]}, **settings)
         self.model.set_logger(Logger(None, []))
         self.tensors = []
 
-        batch = {key: tensor.clone() for key, tensor in learner.inputs.items()}
-        actions = learner.policy.distribution.to_action(batch["#sample"])
-        terminated = torch.from_numpy(learner.batch.terminated).float()[:, None]
+        batch = {key: tensor.clone() for key, tensor in learner.replay.batch.items()}
+        actions = learner.policy.distribution.to_action(batch["sample"])
+        terminated = torch.from_numpy(learner.replay.drawn.terminated).float()[:, None]
         samples = ReplayBufferSamples(
-            batch["observation"], actions, batch["#next/observation"], terminated, batch["#reward"][:, None]
+            batch["inputs/observation"],
+            actions,
+            batch["next_inputs/observation"],
+            terminated,
+            batch["reward"][:, None],
         )
         self.model.replay_buffer.sample = lambda *_, **__: samples
 
@@ -47,10 +50,11 @@ class Pair:
         with torch.random.fork_rng():
             torch.manual_seed(number)
             for name in noises:
-                self.learner.inputs[name].normal_()
+                self.learner.replay.batch[name].normal_()
             torch.manual_seed(number)
             self.model.train(gradient_steps=1, batch_size=32)
-        self.learner.train_on_batch(number)
+        self.learner.replay.batches = lambda *_: [(number, self.learner.replay.batch)]
+        self.learner.learn(None, 0, 0)
         results, self.learner._results = self.learner._results, []
         ours = {key: float(value) for result in results for key, value in result.items()}
         return ours, self.model.logger.name_to_value
@@ -79,7 +83,7 @@ def test_sac():
     pair.tie([*body, (weight[:1], bias[:1]), (weight[1:], bias[1:])], pair.model.actor)
     pair.tie_critics()
     for number in range(1, 7):
-        ours, theirs = pair.update(number, ("#noise", "#next_noise"))
+        ours, theirs = pair.update(number, ("noise", "next_noise"))
         assert ours["loss/value"] == pytest.approx(theirs["train/critic_loss"], rel=1e-4)
         assert ours["loss/policy"] == pytest.approx(theirs["train/actor_loss"], rel=1e-4, abs=1e-5)
         assert ours["train/entropy_coef"] == pytest.approx(pair.model.log_ent_coef.exp().item(), rel=1e-5)
@@ -92,7 +96,7 @@ def test_td3():
     pair.tie(layers_of_actor(pair.learner.target_actor), pair.model.actor_target)
     pair.tie_critics()
     for number in range(1, 7):
-        ours, theirs = pair.update(number, ("#next_noise",))
+        ours, theirs = pair.update(number, ("next_noise",))
         # They sum over the two critics, and we average.
         assert 2 * ours["loss/value"] == pytest.approx(theirs["train/critic_loss"], rel=1e-4)
         assert ("loss/policy" in ours) == (number % 2 == 0)

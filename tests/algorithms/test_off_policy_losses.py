@@ -34,18 +34,21 @@ class Prepared:
 
     def __init__(self, env, kind, **settings):
         self.learner = learner = filled_learner(env, kind, learning_rate=0.0, prioritized=True, **settings)
-        learner.batch.weights[:] = np.linspace(0.1, 1, 32)
-        self.batch = {name: tensor.double().numpy() for name, tensor in learner.inputs.items()}
-        self.observations, self.successors = self.batch["observation"], self.batch["#next/observation"]
+        learner.replay.drawn.weights[:] = np.linspace(0.1, 1, 32)
+        self.batch = {name: tensor.double().numpy() for name, tensor in learner.replay.batch.items()}
+        self.observations, self.successors = (
+            self.batch["inputs/observation"],
+            self.batch["next_inputs/observation"],
+        )
 
     def errors(self, values, next_values):
-        return values - (self.batch["#reward"] + self.batch["#discount"] * next_values)
+        return values - (self.batch["reward"] + self.batch["discount"] * next_values)
 
     def check_critics(self, values, next_values):
         errors = self.errors(values, next_values)
-        results = self.learner.step(self.learner.inputs)
-        assert results["loss/value"] == pytest.approx((self.batch["#weight"] * errors**2).mean(), rel=1e-4)
-        np.testing.assert_allclose(results["#errors"], abs(errors).mean(0), rtol=1e-3, atol=1e-5)
+        results = self.learner.step(self.learner.replay.batch)
+        assert results["loss/value"] == pytest.approx((self.batch["weight"] * errors**2).mean(), rel=1e-4)
+        np.testing.assert_allclose(self.learner.replay.errors, abs(errors).mean(0), rtol=1e-3, atol=1e-5)
         return results
 
 
@@ -83,14 +86,14 @@ def test_dqn(double, dueling):
 
     online, target, rows = case.learner.policy.network, case.learner.target, np.arange(32)
     ranking = values_of(online if double else target, case.successors)
-    best = np.where(case.batch["#next/#mask"], ranking, -np.inf).argmax(1)
-    values = values_of(online, case.observations)[rows, case.batch["#sample"][:, 0].astype(int)]
+    best = np.where(case.batch["next_inputs/#mask"], ranking, -np.inf).argmax(1)
+    values = values_of(online, case.observations)[rows, case.batch["sample"][:, 0].astype(int)]
     errors = case.errors(values, values_of(target, case.successors)[rows, best])
-    results = case.learner.step(case.learner.inputs)
+    results = case.learner.step(case.learner.replay.batch)
     assert results["loss/value"] == pytest.approx(
-        (case.batch["#weight"] * special.huber(1, errors)).mean(), 1e-4
+        (case.batch["weight"] * special.huber(1, errors)).mean(), 1e-4
     )
-    np.testing.assert_allclose(results["#errors"], abs(errors), rtol=1e-4, atol=1e-5)
+    np.testing.assert_allclose(case.learner.replay.errors, abs(errors), rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("double", [False, True])
@@ -99,10 +102,12 @@ def test_d5_an_illegal_next_action_never_sets_the_target(double):
     for network in (learner.policy.network, learner.target):
         weight, bias = layers_of_actor(network)[-1]
         weight[:], bias[:] = 0, torch.tensor([1, 100, 3])
-    batch = learner.batch
+    batch = learner.replay.drawn
     batch.next_observations["#mask"][:], batch.rewards[:], batch.discounts[:] = [1, 0, 1], 1, 0.9
-    batch.actions["#sample"][:] = 0
-    assert learner.step(learner.inputs)["#errors"].tolist() == pytest.approx([3.7 - 1] * 32)
+    batch.actions["sample"][:] = 0
+    assert learner.step(learner.replay.batch) and learner.replay.errors.tolist() == pytest.approx(
+        [3.7 - 1] * 32
+    )
 
 
 class TwoOfMany(gym.Env):
@@ -123,7 +128,7 @@ def test_d5_entropy_counts_legal_actions_only():
     learner = filled_learner(TwoOfMany, tt.SAC)
     for tensor in layers_of_actor(learner.policy.network)[-1]:
         tensor.zero_()
-    results = learner.step(learner.inputs)
+    results = learner.step(learner.replay.batch)
     assert results["train/entropy"] == pytest.approx(np.log(2))
     assert all(value.isfinite() for value in results.values())
     # ln 2 is above the target, which would be 3.6 if all 1,400 counted.
@@ -146,12 +151,12 @@ def test_discrete_sac():
         least = critic_values(critics, (0, 1), observations).min(0)
         return (chances * least).sum(1) + 0.3 * stats.entropy(chances, axis=1)
 
-    taken = case.batch["#sample"][:, 0].astype(int)
+    taken = case.batch["sample"][:, 0].astype(int)
     results = case.check_critics(
         critic_values(learner.critics, (0, 1), case.observations)[:, np.arange(32), taken],
-        soft_values(learner.target_critics.module, case.successors, case.batch["#next/#mask"]),
+        soft_values(learner.target_critics.module, case.successors, case.batch["next_inputs/#mask"]),
     )
-    expected = -soft_values(learner.critics, case.observations, case.batch["#mask"]).mean()
+    expected = -soft_values(learner.critics, case.observations, case.batch["inputs/#mask"]).mean()
     assert results["loss/policy"] == pytest.approx(expected, rel=1e-4)
 
 
@@ -161,16 +166,16 @@ def test_sac_and_redq(kind):
     learner, network, everyone, chosen = case.learner, case.learner.policy.network, (0, 1), (0, 1)
     if kind is tt.REDQ:
         everyone, chosen = range(10), (7, 2)
-        learner.members[:] = chosen
-    actions, log_density = squashed(network, case.successors, case.batch["#next_noise"])
+        learner.replay.batch["members"] = torch.tensor(chosen)
+    actions, log_density = squashed(network, case.successors, case.batch["next_noise"])
     least = critic_values(learner.target_critics.module, chosen, case.successors, actions).min(0)[:, 0]
-    values = critic_values(learner.critics, everyone, case.observations, np.tanh(case.batch["#sample"]))
+    values = critic_values(learner.critics, everyone, case.observations, np.tanh(case.batch["sample"]))
     results = case.check_critics(values[..., 0], least - 0.3 * log_density)
 
-    actions, log_density = squashed(network, case.observations, case.batch["#noise"])
+    actions, log_density = squashed(network, case.observations, case.batch["noise"])
     values = critic_values(learner.critics, everyone, case.observations, actions)[..., 0]
     if kind is tt.REDQ:
-        results = learner.actor_step(learner.inputs)
+        results = learner.actor_step(learner.replay.batch)
     value = values.min(0) if kind is tt.SAC else values.mean(0)
     assert results["loss/policy"] == pytest.approx((0.3 * log_density - value).mean(), rel=1e-4)
 
@@ -181,13 +186,13 @@ def test_ddpg_and_td3(kind):
     learner, members = case.learner, (0, 1) if kind is tt.TD3 else (0,)
     actions = np.tanh(forward(layers_of_actor(learner.target_actor), case.successors))
     if kind is tt.TD3:
-        actions = np.clip(actions + np.clip(case.batch["#next_noise"], -0.5, 0.5), -1, 1)
+        actions = np.clip(actions + np.clip(case.batch["next_noise"], -0.5, 0.5), -1, 1)
     results = case.check_critics(
-        critic_values(learner.critics, members, case.observations, case.batch["#sample"])[..., 0],
+        critic_values(learner.critics, members, case.observations, case.batch["sample"])[..., 0],
         critic_values(learner.target_critics.module, members, case.successors, actions).min(0)[:, 0],
     )
     if kind is tt.TD3:
-        results = learner.actor_step(learner.inputs)
+        results = learner.actor_step(learner.replay.batch)
     actions = np.tanh(forward(layers_of_actor(learner.policy.network), case.observations))
     expected = -critic_values(learner.critics, (0,), case.observations, actions).mean()
     assert results["loss/policy"] == pytest.approx(expected, rel=1e-4)

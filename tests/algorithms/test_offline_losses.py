@@ -29,7 +29,7 @@ class Update:
             self.masks[range(STEPS), data["actions"] % 3] = False
             self.next_masks[range(STEPS), np.arange(STEPS) % 3] = False
             data |= {"action_masks": self.masks, "next_action_masks": self.next_masks}
-        algorithm = kind(hidden=(8,), gamma=GAMMA, normalize_observations=False, **settings)
+        algorithm = kind(hidden=(8,), batch_size=STEPS, gamma=GAMMA, normalize_observations=False, **settings)
         with tt.Trainer(
             None, algorithm, dataset=data | {"action_space": action_space}, compile="off", progress=False
         ) as trainer:
@@ -40,9 +40,16 @@ class Update:
                 parameter += 0.2 * torch.randn(parameter.shape, generator=generator)
             if value_shift:
                 learner.policy.network.value.bias += value_shift
-        self.before = {name: copy.deepcopy(part) for name, part in learner.named_children()}
+        self.before = {
+            name: copy.deepcopy(part)
+            for name, part in learner.named_children()
+            if not hasattr(part, "learner")
+        }
         self.network = self.before["policy"].network
-        self.batch = learner.batch(torch.arange(STEPS)) | learner.scheduled(*learner.schedules)
+        replay = learner.replay
+        replay.drawn.indices[:] = range(STEPS)
+        replay.recorded.gather(replay.drawn, GAMMA)
+        self.batch = getattr(learner, "with_noise", lambda batch: batch)(replay.batch)
         self.results = learner.step(self.batch)
 
         self.now, self.next = (
@@ -115,20 +122,16 @@ def test_cql_on_boxes():
         return action, TransformedDistribution(Normal(mean, log_std.exp()), squash).log_prob(action).sum(-1)
 
     with torch.no_grad():
-        following = update.before["target_critics"](
-            update.next, draw(update.next, batch["#next_noise"][0])[0]
-        )
-        proposals = [draw(update.now, noise) for noise in batch["#noise"][1:]]
-        proposals += [draw(update.next, noise) for noise in batch["#next_noise"][1:]]
-        proposals += [(action, torch.tensor(1 / 4).log()) for action in batch["#uniform"]]
-    assert (
-        len(proposals) == 12 and -1 <= batch["#uniform"].min() < -0.9 and 0.9 < batch["#uniform"].max() <= 1
-    )
+        following = update.before["target_critics"](update.next, draw(update.next, batch["next_noise"][0])[0])
+        proposals = [draw(update.now, noise) for noise in batch["noise"][1:]]
+        proposals += [draw(update.next, noise) for noise in batch["next_noise"][1:]]
+        proposals += [(action, torch.tensor(1 / 4).log()) for action in batch["uniform"]]
+    assert len(proposals) == 12 and -1 <= batch["uniform"].min() < -0.9 and 0.9 < batch["uniform"].max() <= 1
     integral = sum(critics(update.now, action).exp() / log_p.exp() for action, log_p in proposals) / 12
     q = critics(update.now, update.actions)
     gap = (integral.log() - q).mean()
     value = ((q - update.rewards - update.discounts * torch.minimum(*following)) ** 2).mean()
-    action, log_p = draw(update.now, batch["#noise"][0])
+    action, log_p = draw(update.now, batch["noise"][0])
     policy = (0.3 * log_p - torch.minimum(*update.learner.critics(update.now, action))).mean()
     update.check(policy=policy, value=value, conservative=gap)
     update.check_gradient("gradient_norm", value / 2 + 2 * gap, critics)

@@ -56,7 +56,7 @@ class Watch(tt.Callback):
 
     def learnt(self, name, env):
         """A column of all the rows that updates counted for one of the two environments, in order."""
-        return torch.cat([rows[name][env::2][rows["#valid"][env::2]] for rows, _, _ in self.updates]).tolist()
+        return torch.cat([rows[name][env::2][rows["valid"][env::2]] for rows, _, _ in self.updates]).tolist()
 
 
 def outputs(network, observations):
@@ -113,13 +113,13 @@ def test_reinforce_learns_once_from_each_steps_whole_return(baseline):
     network = watch.learner.policy.network
     for env in (0, 1):
         expected = returns_by_loop(watch.steps(env), lambda o: values(network, [o]).item() if baseline else 0)
-        learnt = watch.learnt("#target", env)
+        learnt = watch.learnt("target", env)
         assert len(learnt) > 90
         assert learnt == pytest.approx(expected[: len(learnt)], abs=1e-5)
 
     for rows, results, network in watch.updates[:5]:
         observations, actions, returns = (
-            rows[name][rows["#valid"]] for name in ("observation", "#sample", "#target")
+            rows[name][rows["valid"]] for name in ("inputs/observation", "sample", "target")
         )
         errors = returns - values(network, observations) if baseline else returns
         log_probs = Categorical(logits=outputs(network, observations)).log_prob(actions[:, 0])
@@ -131,9 +131,9 @@ def test_reinforce_waits_for_an_endless_episode_up_to_its_horizon_and_says_so(ca
     watch = Watch(
         lambda: Counter(10**6), tt.Reinforce(rollout_steps=4, horizon=10, baseline=False, **PLAIN), 30
     )
-    assert len(watch.learner.held["#reward"]) == 10
-    assert len(watch.learnt("#target", 0)) == 30 * 4 - 10
-    assert min(watch.learnt("#target", 0)) == pytest.approx(sum(GAMMA**k for k in range(11)))
+    assert len(watch.learner.backlog.held["reward"]) == 10
+    assert len(watch.learnt("target", 0)) == 30 * 4 - 10
+    assert min(watch.learnt("target", 0)) == pytest.approx(sum(GAMMA**k for k in range(11)))
     assert caplog.text.count("returns are cut short") == 1
 
 
@@ -146,7 +146,7 @@ def test_steps_of_an_episode_that_a_resume_abandons_get_no_return(tmp_path):
         first.fit(iterations=1)
     watch = Watch(task, algorithm, 5, run_dir=tmp_path, resume=True)
     whole = [sum(GAMMA**k for k in range(left)) for left in range(6, 0, -1)]
-    assert watch.learnt("#target", 1) == pytest.approx(2 * whole)
+    assert watch.learnt("target", 1) == pytest.approx(2 * whole)
 
 
 @pytest.mark.parametrize("rollout_steps", [1, 4])
@@ -160,11 +160,13 @@ def test_d10_sarsa_uses_the_action_really_taken_next(rollout_steps):
             q = outputs(network, [successor])[0].detach()
             later = 0 if terminated else 0.4 * q.max() + 0.6 * q.mean() if truncated else q[following[1]]
             expected.append(float(reward + GAMMA * later))
-        assert watch.learnt("#target", env) == pytest.approx(expected, abs=1e-5)
+        assert watch.learnt("target", env) == pytest.approx(expected, abs=1e-5)
 
     rows, results, network = watch.updates[-1]
-    taken = outputs(network, rows["observation"])[range(len(rows["#sample"])), rows["#sample"][:, 0].long()]
-    loss = (taken - rows["#target"]).square().mean()
+    taken = outputs(network, rows["inputs/observation"])[
+        range(len(rows["sample"])), rows["sample"][:, 0].long()
+    ]
+    loss = (taken - rows["target"]).square().mean()
     check(results, network, loss, value=loss)
 
 
@@ -187,7 +189,7 @@ def test_sarsa_keeps_to_masks(exploration):
         assert np.take_along_axis(
             rollout.inputs["#mask"][:-1], rollout.actions["action"][..., None], -1
         ).all()
-    assert max(map(abs, watch.learnt("#target", 0))) < 100
+    assert max(map(abs, watch.learnt("target", 0))) < 100
 
 
 @pytest.mark.parametrize(("kind", "env"), [(tt.A2C, Errand), (tt.Reinforce, Errand), (tt.SARSA, Recall)])
@@ -216,12 +218,12 @@ def test_adaptive_kl_penalises_the_exact_kl():
     watch = Watch(noise, tt.PPO(adaptive_kl=0.01, learning_rate=0.03, **settings, **PLAIN), 1)
     (_, _, acting), (rows, results, network) = watch.updates
     old, new = (
-        Categorical(logits=outputs(net, rows["observation"]))
+        Categorical(logits=outputs(net, rows["inputs/observation"]))
         for net in (acting.requires_grad_(False), network)
     )
-    kl, actions = kl_divergence(old, new).mean(), rows["#sample"][:, 0]
-    policy_loss = -((new.log_prob(actions) - old.log_prob(actions)).exp() * rows["#advantage"]).mean()
-    value_loss = (values(network, rows["observation"]) - rows["#target"]).square().mean()
+    kl, actions = kl_divergence(old, new).mean(), rows["sample"][:, 0]
+    policy_loss = -((new.log_prob(actions) - old.log_prob(actions)).exp() * rows["advantage"]).mean()
+    value_loss = (values(network, rows["inputs/observation"]) - rows["target"]).square().mean()
     assert results["train/kl"] == pytest.approx(kl.item(), rel=1e-3)
     check(results, network, policy_loss + value_loss + kl, policy=policy_loss)
 

@@ -108,12 +108,9 @@ def test_d2_the_joint_ratio_is_what_is_clipped():
     algorithm = small_ppo(normalize_advantages=False, value_coef=0.0, rollout_steps=2)
     run = trainer(lambda: Noise(spaces.Discrete(2), spaces.MultiDiscrete([2, 2])), algorithm).fit(1)
     learner, ones = run._training.learner, np.ones((2, 2), np.float32)
-    inputs = learner.rows(run.rollout, advantage=ones, target=ones)
-    inputs |= learner.scheduled("learning_rate", "entropy_coef", "clip_range") | {
-        "#rows": torch.arange(4)[None]
-    }
-    log_prob = run.policy.distribution.log_prob(run.policy.outputs(inputs)[0], inputs["#sample"])
-    results = learner.update(inputs | {"#log_prob": log_prob.detach() - 2 * math.log(1.15)})
+    batch = learner.rollouts.batch(run.rollout, advantage=ones, target=ones)
+    log_prob = run.policy.distribution.log_prob(run.policy.outputs(batch.inputs)[0], batch.sample)
+    results = learner.step(batch.replace(log_prob=log_prob.detach() - 2 * math.log(1.15)))
     assert results["loss/policy"].item() == pytest.approx(-1.2)
     assert results["train/kl"].item() == pytest.approx(0.3225 - math.log(1.3225), rel=1e-4)
     assert results["train/gradient_norm"] == 0
@@ -123,7 +120,7 @@ def test_d2_the_joint_ratio_is_what_is_clipped():
 def test_d6_a_remainder_of_one_is_padded_not_dropped(steps, minibatch):
     algorithm = small_ppo(rollout_steps=steps, minibatch_size=minibatch)
     run = trainer(lambda: Counter(1), algorithm, num_envs=1).fit(iterations=3)  # All advantages are equal.
-    rows = torch.cat(list(run._training.learner.minibatches(run.rollout, minibatch)), 1)
+    rows = torch.cat(list(run._training.learner.rollouts.minibatches((steps, 1), minibatch)), 1)
     assert sorted(rows[rows >= 0].tolist()) == list(range(steps))
     assert all(parameter.isfinite().all() for parameter in run.policy.parameters())
     assert math.isfinite(run.metrics.peek("loss/policy"))
@@ -131,7 +128,9 @@ def test_d6_a_remainder_of_one_is_padded_not_dropped(steps, minibatch):
 
 def test_e5_reward_scaling_sees_each_episodes_own_return():
     algorithm = small_ppo(rollout_steps=4, gamma=0.5, normalize_observations=False)
-    moments = trainer(lambda: Counter(2), algorithm, num_envs=1).fit(1)._training.learner.returns.moments
+    moments = (
+        trainer(lambda: Counter(2), algorithm, num_envs=1).fit(1)._training.learner.rollouts.returns.moments
+    )
     assert (moments.count, moments.mean, moments.variance) == (4, 1.25, np.var([1, 1.5, 1, 1.5]))
 
 

@@ -4,8 +4,8 @@ from collections import deque
 
 import pytest
 
-from trimtab.collect.host import Host
-from trimtab.collect.link import WorkerLost
+from trimtab.remote.host import Host
+from trimtab.remote.link import WorkerLost
 
 
 class LocalLink:

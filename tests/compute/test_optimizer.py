@@ -83,7 +83,7 @@ def test_target_follows(kind, rate, weight, mean):
     target = Target(source).train()
     source.weight.data.fill_(5.0)
     source.running_mean.fill_(7.0)
-    target.follow(source, kind(rate))
+    target.follow(kind(rate))
     assert target(torch.tensor([[mean + 1]])).item() == pytest.approx(weight, rel=1e-4)
     assert target.module.running_mean.item() == mean
     assert not any(parameter.requires_grad for parameter in target.parameters())

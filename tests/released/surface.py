@@ -13,7 +13,7 @@ import typer
 
 import trimtab
 from trimtab.cli.app import app
-from trimtab.envs.rollout import Rollout
+from trimtab.data.rollout import Rollout
 from trimtab.training.config import RunConfig
 
 SPECIAL_METHODS = {"__len__", "__iter__", "__getitem__", "__enter__", "__exit__", "__call__"}

@@ -5,8 +5,8 @@ import pytest
 from gymnasium import spaces
 
 from trimtab.replay import Prioritized, ReplayBuffer, Slices, Uniform, WithoutReplacement, segments
-from trimtab.replay.core import Replay
 from trimtab.replay.ring import Ring
+from trimtab.replay.store import Store
 from trimtab.spaces import NonTensor
 from trimtab.spaces.layout import Layout
 from trimtab.storage import DamagedFile
@@ -106,7 +106,7 @@ class World:
 def make_replay(per_env, num_envs, sampler, n_step=1, folder=None):
     actions = {"action": np.zeros((), np.int64)}
     ring = Ring(LAYOUT.leaves, actions, per_env * num_envs, num_envs, STACKS, folder)
-    return Replay(ring, sampler, GAMMA, n_step)
+    return Store(ring, sampler, GAMMA, n_step)
 
 
 def contents(replay):
@@ -215,9 +215,9 @@ def test_a_save_writes_only_what_is_new_and_older_saves_survive(tmp_path):
         assert replay.save(tmp_path) == states[-1]
         assert len(list(tmp_path.iterdir())) == len(before) + 1
         assert all(path.stat().st_mtime_ns == time for path, time in before.items())
-    assert len(Replay.files(states[-1])) == 3
+    assert len(states[-1]["files"]) == 3
 
-    (tmp_path / Replay.files(states[-1])[-1]).write_bytes(b"cut short")
+    (tmp_path / states[-1]["files"][-1]).write_bytes(b"cut short")
     with pytest.raises(DamagedFile):
         replay.load(states[-1], tmp_path)
     replay.load(states[-2], tmp_path)
@@ -225,4 +225,4 @@ def test_a_save_writes_only_what_is_new_and_older_saves_survive(tmp_path):
     replay.cut([0, 1])
     world.cut([0, 1])
     replay.add(*world.rollout(20), 0, 20)
-    assert Replay.files(replay.save(tmp_path))[-1] not in Replay.files(states[-1])
+    assert replay.save(tmp_path)["files"][-1] not in states[-1]["files"]

@@ -120,7 +120,7 @@ def test_a_damaged_replay_file_costs_only_the_buffer(prioritized, tmp_path, capl
     with trainer(algorithm=algorithm, **settings) as run:
         assert run.iteration == 2 and "empty buffer" in caplog.text
         run.fit(iterations=3)
-    assert len(trainer(algorithm=algorithm, **settings)._training.learner.replay.ring) == 32
+    assert len(trainer(algorithm=algorithm, **settings)._training.learner.replay.store.ring) == 32
 
 
 def test_fast_dev_run_reaches_an_update_and_ends_on_an_endless_task():

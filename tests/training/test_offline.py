@@ -29,8 +29,13 @@ def offline(dataset, kind=tt.IQL, task=None, **settings):
 
 
 def usable_steps(trainer):
-    learner = trainer._training.learner
-    return learner.batch(torch.tensor(learner.usable))
+    replay = trainer._training.learner.replay
+    drawn = replay.store.ring.allocate(len(replay.recorded.usable))
+    drawn.indices[:] = replay.recorded.usable
+    replay.recorded.gather(drawn, 0.99)
+    drawn = drawn.map(torch.from_numpy)
+    following = {f"next/{name}": value for name, value in drawn.next_observations.items()}
+    return drawn.observations | drawn.actions | following | {"discount": drawn.discounts}
 
 
 def without(*names):
@@ -47,9 +52,9 @@ def test_plain_arrays_give_back_the_same_transitions(shuffled):
     data = {name: array[order] for name, array in DATA.items()}
     batch = usable_steps(offline(data))
     np.testing.assert_array_equal(batch["observation"], data["observations"])
-    np.testing.assert_array_equal(batch["#next/observation"], data["next_observations"])
-    np.testing.assert_array_equal(batch["#sample"][:, 0], data["actions"])
-    np.testing.assert_allclose(batch["#discount"], 0.99 * ~data["terminated"])
+    np.testing.assert_array_equal(batch["next/observation"], data["next_observations"])
+    np.testing.assert_array_equal(batch["sample"][:, 0], data["actions"])
+    np.testing.assert_allclose(batch["discount"], 0.99 * ~data["terminated"])
 
 
 def test_without_successors_a_truncated_step_is_left_out_and_never_joined_to_the_next_episode(caplog):
@@ -57,14 +62,12 @@ def test_without_successors_a_truncated_step_is_left_out_and_never_joined_to_the
     data |= {"timeouts": [0, 0, 1, 0, 0, 0], "terminals": [0, 0, 0, 0, 1, 0]}
     batch = usable_steps(offline(data))
     assert batch["observation"].tolist() == [10, 11, 0, 1]
-    assert batch["#next/observation"].tolist()[:3] == [11, 12, 1]
-    assert batch["#discount"].tolist() == pytest.approx([0.99, 0.99, 0.99, 0])
+    assert batch["next/observation"].tolist()[:3] == [11, 12, 1]
+    assert batch["discount"].tolist() == pytest.approx([0.99, 0.99, 0.99, 0])
     assert "2 truncated steps are left out" in caplog.text
     assert (
         len(
-            usable_steps(offline({name: data[name] for name in ("observations", "actions")}, tt.BC))[
-                "#sample"
-            ]
+            usable_steps(offline({name: data[name] for name in ("observations", "actions")}, tt.BC))["sample"]
         )
         == 6
     )
@@ -144,7 +147,7 @@ def changed(name, row, value):
         (without("actions"), "needs 'actions'"),
         (without("terminated"), "needs 'terminated'"),
         (without("terminated") | {"dones": DATA["terminated"]}, "does not say how episodes ended"),
-        (without("rewards"), "IQL needs a data set with 'rewards'.*BC"),
+        (without("rewards"), "needs a data set with 'rewards'.*BC"),
         ([DATA], "not a list"),
         (None, "--dataset"),
         ("nothing.npz", "no data set at nothing.npz"),
@@ -183,7 +186,7 @@ def test_what_an_offline_run_cannot_do_is_named():
         (lambda: offline(DATA, workers=2), "no workers"),
         (lambda: offline(DATA, validate_every=1), "no environment"),
         (lambda: offline(DATA).evaluate(), "no environment"),
-        (lambda: offline(DATA | {"actions": np.zeros((40, 2), int)}, tt.CQL), "IQL and BC take any"),
+        (lambda: offline(DATA | {"actions": np.zeros((40, 2), int)}, tt.CQL), "Use IQL or BC"),
         (lambda: offline({k: v[::-1] for k, v in DATA.items()}, transforms=[tt.FrameStack(2)]), "in order"),
         (
             lambda: offline(without("next_observations") | {"action_masks": np.eye(2)[1 - DATA["actions"]]}),
@@ -196,7 +199,7 @@ def test_what_an_offline_run_cannot_do_is_named():
 
 def test_actions_beyond_the_bounds_are_clipped_with_a_notice(caplog):
     data = {"observations": Probe.STATES[:3], "actions": [-5.0, 1.0, 2.0]}
-    assert usable_steps(offline(data, tt.BC, lambda: Probe(BOX)))["#sample"][:, 0].tolist() == [-1, 0.5, 1]
+    assert usable_steps(offline(data, tt.BC, lambda: Probe(BOX)))["sample"][:, 0].tolist() == [-1, 0.5, 1]
     assert "1 of the data set's 3 action values lie outside" in caplog.text
 
 
@@ -222,7 +225,7 @@ def test_transforms_that_look_back_see_what_they_would_when_acting():
             np.eye(3)[data["actions"][t]],
             data["rewards"][t],
         )
-        np.testing.assert_array_equal(batch["#next/observation"][t], frames)
+        np.testing.assert_array_equal(batch["next/observation"][t], frames)
         if data["terminated"][t] or data["truncated"][t]:
             frames = None
 
@@ -272,8 +275,8 @@ def test_a_data_set_from_minaris_own_collector_gives_true_transitions():
     with pytest.warns(UserWarning):
         batch = usable_steps(offline(env.create_dataset("counter-v0")))
     assert batch["observation"][:, 0].tolist() == [0, 1, 2] * 2
-    assert batch["#next/observation"][:, 0].tolist() == [1, 2, 3] * 2
-    assert batch["#discount"].min() > 0
+    assert batch["next/observation"][:, 0].tolist() == [1, 2, 3] * 2
+    assert batch["discount"].min() > 0
 
 
 def test_masks_text_images_and_mixed_actions_survive_recording(tmp_path):

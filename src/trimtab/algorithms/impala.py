@@ -3,24 +3,20 @@
 import numpy as np
 import torch
 from pydantic import Field, PositiveInt
+from torch import Tensor
 
-from trimtab.algorithms.base import Context
-from trimtab.algorithms.fused.actor import FusedActor
-from trimtab.algorithms.on_policy import OnPolicyLearner, PolicyGradient
-from trimtab.compute.schedules import Scheduled
-from trimtab.compute.step import Tensors
-from trimtab.envs.rollout import Rollout
-from trimtab.functional.estimators import vtrace
+from trimtab import Learner, kit
+from trimtab.functional import vtrace
 
 
-class IMPALA(PolicyGradient):
+class IMPALA(kit.PolicyGradient, kit.OnPolicy):
     """Workers do not wait for the learner, and V-trace corrects for the older policy that they act with."""
 
-    learning_rate: Scheduled = 7e-4
+    learning_rate: kit.Scheduled = 7e-4
     """Adam's step size: a number or a schedule."""
     rollout_steps: PositiveInt = 32
     """Steps in each environment for each iteration, and so for each update."""
-    entropy_coef: Scheduled = 0.01
+    entropy_coef: kit.Scheduled = 0.01
     """The weight of the entropy bonus."""
     max_lag: int = Field(default=2, ge=0, le=100)
     """How many updates the acting policy may be behind. With 0, workers wait for each update."""
@@ -31,67 +27,56 @@ class IMPALA(PolicyGradient):
     vtrace_lambda: float = Field(default=1.0, ge=0, le=1)
     """0 trusts the critic's next value; 1 uses the rewards up to the rollout's end."""
 
-    def build(self, context: Context) -> "IMPALALearner":
+    def build(self, context: kit.Context) -> "IMPALALearner":
         return IMPALALearner(self, context)
 
 
-class IMPALALearner(OnPolicyLearner):
+class IMPALALearner(Learner):
     settings: IMPALA
 
-    def __init__(self, settings: IMPALA, context: Context) -> None:
+    def __init__(self, settings: IMPALA, context: kit.Context) -> None:
         super().__init__(settings, context, settings.make_policy(context))
-        self.max_lag, self.make_actor = settings.max_lag, FusedActor
+        self.max_lag = settings.max_lag
+        self.rollouts = kit.Rollouts(self)
+        self.adam = self.optimizer(self.policy, "policy")
         self.step = self.compiled("update", self.update)
 
-    def learn(self, rollout: Rollout, start: int, stop: int) -> None:
-        settings = self.settings
-        (every_row,) = self.minibatches(rollout)
-        log_ratios = self.log_ratios(rollout, every_row)
-        values, next_values = self.values(rollout)
+    def learn(self, rollout: kit.Rollout, start: int, stop: int) -> None:
+        settings, rollouts = self.settings, self.rollouts
+        whole = rollouts.batch(rollout, acted=rollout.outputs)
+        log_ratios = self.log_ratios(whole).reshape(rollout.rewards.shape)
+        values, next_values = rollouts.values(rollout)
         targets, advantages = vtrace(
-            self.rewards(rollout),
-            values,
-            next_values,
-            rollout.terminated,
-            rollout.truncated,
+            *(rollouts.rewards(rollout), values, next_values, rollout.terminated, rollout.truncated),
             np.exp(log_ratios.clip(max=50)),
             gamma=settings.gamma,
             lam=settings.vtrace_lambda,
             rho_max=settings.rho_max,
             c_max=settings.c_max,
         )
-        self.log_explained_variance(values, targets, rollout)
+        rollouts.log_explained_variance(values, targets, rollout)
         counted = log_ratios[rollout.valid].astype(np.float64)
         self.metrics.log_many("train/kl", np.expm1(counted) - counted)
-        inputs = self.rows(rollout, advantage=advantages, target=targets)
-        inputs |= self.scheduled("learning_rate", "entropy_coef")
-        self.record(self.step(inputs | {"#rows": every_row}))
+        self.record(self.step(rollouts.batch(rollout, whole.rows, advantage=advantages, target=targets)))
 
-    def log_ratios(self, rollout: Rollout, every_row: torch.Tensor) -> np.ndarray:
-        """[T, N]: how much likelier each action is now than when it was taken."""
-        log_prob = self.policy.eval().distribution.log_prob
-        with torch.no_grad():
-            batch, outputs, _ = self.gather(self.rows(rollout, acted=rollout.outputs) | {"#rows": every_row})
-            shuffled = log_prob(outputs, batch["#sample"]) - log_prob(batch["#acted"], batch["#sample"])
-        rows = every_row.flatten().cpu().numpy()
-        log_ratios = np.empty(rollout.rewards.shape, np.float32)
-        log_ratios.flat[rows[rows >= 0]] = shuffled.cpu().numpy()[rows >= 0]
-        return log_ratios
+    @torch.no_grad()
+    def log_ratios(self, whole: kit.Batch) -> np.ndarray:
+        """For each step of the rollout: how much likelier its action is now than when it was taken."""
+        batch, log_prob, rows = whole.gathered(), self.policy.distribution.log_prob, whole.rows.flatten()
+        outputs, _ = self.policy.eval().evaluate(batch.inputs, batch.ended)
+        shuffled = log_prob(outputs, batch.sample) - log_prob(batch.acted, batch.sample)
+        return shuffled[rows >= 0][rows[rows >= 0].argsort()].cpu().numpy()
 
-    def update(self, inputs: Tensors) -> Tensors:
+    def update(self, batch: kit.Batch) -> dict[str, Tensor]:
         distribution = self.policy.distribution
-        batch, outputs, values = self.gather(inputs)
-        assert values is not None
-        mean = batch["#weight"].dot
-
-        policy_loss = -mean(batch["#advantage"] * distribution.log_prob(outputs, batch["#sample"]))
-        value_loss = mean((values - batch["#target"]).square())
-        entropy = mean(distribution.entropy(outputs))
-        loss = policy_loss + self.settings.value_coef * value_loss - batch["#entropy_coef"] * entropy
-
+        outputs, values = self.policy.evaluate(batch.inputs, batch.ended)
+        policy_loss = -batch.mean(batch.advantage * distribution.log_prob(outputs, batch.sample))
+        value_loss = batch.mean((values - batch.target).square())
+        entropy = batch.mean(distribution.entropy(outputs))
+        loss = policy_loss + self.floats.value_coef * value_loss - self.floats.entropy_coef * entropy
         return {
             "loss/policy": policy_loss,
             "loss/value": value_loss,
             "train/entropy": entropy,
-            "train/gradient_norm": self.adam.step(loss, batch["#learning_rate"]),
+            "train/gradient_norm": self.adam.step(loss),
         }

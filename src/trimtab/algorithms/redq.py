@@ -1,16 +1,13 @@
 """Randomized Ensembled Double Q-learning (Chen et al., 2021)."""
 
-import numpy as np
 import torch
 from pydantic import Field, PositiveInt, model_validator
+from torch import Tensor
 
-from trimtab.algorithms.base import Context
-from trimtab.algorithms.off_policy import ActorCriticLearner
-from trimtab.algorithms.temperature import MaximumEntropy, Temperature
-from trimtab.compute.step import Tensors
+from trimtab import Learner, kit
 
 
-class REDQ(MaximumEntropy):
+class REDQ(kit.MaximumEntropy, kit.WithCritic, kit.OffPolicy):
     """For Box actions when steps are very dear: an ensemble of critics bears many updates for each."""
 
     updates_per_step: float = Field(default=20.0, gt=0)
@@ -28,47 +25,50 @@ class REDQ(MaximumEntropy):
             raise ValueError(f"subset ({self.subset}) cannot exceed critics ({self.critics})")
         return self
 
-    def build(self, context: Context) -> "REDQLearner":
+    def build(self, context: kit.Context) -> "REDQLearner":
         self.require_actions(context, boxes=True)
         return REDQLearner(self, context)
 
 
-class REDQLearner(ActorCriticLearner):
+class REDQLearner(Learner):
     settings: REDQ
 
-    def __init__(self, settings: REDQ, context: Context) -> None:
-        policy = settings.make_policy(context, continuous="tanh_normal", log_std=None, orthogonal=False)
-        super().__init__(settings, context, policy, settings.critics)
-        self.temperature = Temperature(settings, self.device)
-        self.share_noise("#noise", "#next_noise")
-        self.members = self.share("#members", np.arange(settings.subset))
+    def __init__(self, settings: REDQ, context: kit.Context) -> None:
+        super().__init__(settings, context, settings.make_policy(context))
+        self.replay = kit.Replay(self, noise=["noise", "next_noise"])
+        self.critics = kit.Critics(self.policy, settings.critics)
+        self.target_critics = kit.Target(self.critics)
+        self.critic_adam = self.optimizer(self.critics, "critics")
+        self.actor_adam = self.optimizer(self.policy, "policy")
+        self.temperature = kit.Temperature(self)
         self.step = self.compiled("critic update", self.update_critics)
         self.actor_step = self.compiled("actor update", self.update_actor)
 
-    def train_on_batch(self, number: int) -> None:
-        self.members[:] = self.rng.permutation(self.settings.critics)[: self.settings.subset]
-        self.run(self.step)
-        if number % self.settings.policy_delay == 0:
-            self.run(self.actor_step)
+    def learn(self, rollout: kit.Rollout, start: int, stop: int) -> None:
+        for number, batch in self.replay.batches(rollout, start, stop):
+            members = self.rng.permutation(self.settings.critics)[: self.settings.subset]
+            self.record(self.step(batch.replace(members=torch.from_numpy(members).to(self.device))))
+            if number % self.settings.policy_delay == 0:
+                self.record(self.actor_step(batch))
 
-    def update_critics(self, batch: Tensors) -> Tensors:
+    def update_critics(self, batch: kit.Batch) -> dict[str, Tensor]:
         policy, distribution = self.policy, self.policy.distribution
         with torch.no_grad():
-            next_fields = policy.transforms(self.successors(batch))
+            next_fields = policy.transforms(batch.next_inputs)
             outputs = policy.network(next_fields)[0]
-            sample = distribution.sample(outputs, batch["#next_noise"])
-            next_values = self.target_critics(next_fields, distribution.encode(sample), batch["#members"])
+            sample = distribution.sample(outputs, batch.next_noise)
+            next_values = self.target_critics(next_fields, distribution.encode(sample), batch.members)
             next_values = next_values.amin(0) - self.temperature() * distribution.log_prob(outputs, sample)
-        values = self.critics(policy.transforms(batch), distribution.encode(batch["#sample"]))
-        results = self.fit_critics(values, next_values, batch)
-        self.target_critics.follow(self.critics, self.settings.tau)
+        values = self.critics(policy.transforms(batch.inputs), distribution.encode(batch.sample))
+        results = self.replay.fit(self.critic_adam, values, next_values, batch)
+        self.target_critics.follow(self.floats.tau)
         return results
 
-    def update_actor(self, batch: Tensors) -> Tensors:
-        distribution, fields = self.policy.distribution, self.policy.transforms(batch)
+    def update_actor(self, batch: kit.Batch) -> dict[str, Tensor]:
+        distribution, fields = self.policy.distribution, self.policy.transforms(batch.inputs)
         outputs = self.policy.network(fields)[0]
-        sample = distribution.sample(outputs, batch["#noise"])
+        sample = distribution.sample(outputs, batch.noise)
         entropy = -distribution.log_prob(outputs, sample).mean()
-        value = self.critics(fields, distribution.encode(sample)).mean()
-        results = self.fit_actor(-value - self.temperature() * entropy, batch)
-        return results | self.temperature.tune(entropy, -distribution.sample_size, batch["#learning_rate"])
+        loss = -self.critics(fields, distribution.encode(sample)).mean() - self.temperature() * entropy
+        results = {"loss/policy": loss, "train/policy_gradient_norm": self.actor_adam.step(loss)}
+        return results | self.temperature.tune(entropy, -distribution.sample_size)

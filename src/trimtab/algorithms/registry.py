@@ -1,14 +1,11 @@
-"""The built-in algorithms and their presets, by name."""
+"""The built-in algorithms, by name."""
 
 import importlib
-import tomllib
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+import sys
 
+from trimtab.envs.making import imported
 from trimtab.errors import TrimtabError, did_you_mean
-
-if TYPE_CHECKING:
-    from trimtab.algorithms.base import Algorithm
+from trimtab.kit.settings import Algorithm
 
 # The name is also the module's.
 ALGORITHMS = {
@@ -26,10 +23,14 @@ ALGORITHMS = {
     "cql": "CQL",
     "iql": "IQL",
 }
-PRESETS = Path(__file__).parent / "presets"
 
 
-def algorithm_class(name: str) -> "type[Algorithm]":
+def algorithm_class(name: str) -> type[Algorithm]:
+    """A built-in algorithm, or a user's "module:Class"."""
+    if ":" in name and (kind := imported(name)) is not None:
+        if not (isinstance(kind, type) and issubclass(kind, Algorithm)):
+            raise TrimtabError(f"'{name}' should be a subclass of trimtab.Algorithm.")
+        return kind
     key = name.lower()
     if key not in ALGORITHMS:
         hint = did_you_mean(name, ALGORITHMS) or f" There are: {', '.join(ALGORITHMS)}."
@@ -37,24 +38,10 @@ def algorithm_class(name: str) -> "type[Algorithm]":
     return getattr(importlib.import_module(f"trimtab.algorithms.{key}"), ALGORITHMS[key])
 
 
-def presets(algorithm: str) -> dict[str, dict[str, Any]]:
-    """An algorithm's tuned run settings, by environment id."""
-    path = PRESETS / f"{algorithm.lower()}.toml"
-    tables = (
-        tomllib.loads(path.read_text("utf-8")) if algorithm.lower() in ALGORITHMS and path.exists() else {}
-    )
-    return {
-        env: {"env": env, "steps": table.pop("steps"), "algorithm": {"name": algorithm.lower()} | table}
-        for env, table in tables.items()
-    }
-
-
-def preset(algorithm: str, env: str) -> dict[str, Any]:
-    known = presets(algorithm)
-    # A built-in batched environment has the dynamics of Gymnasium's.
-    if (found := known.get(env.removeprefix("trimtab/"))) is None:
-        hint = did_you_mean(env, known)
-        raise TrimtabError(
-            f"{algorithm} has no preset for '{env}'.{hint} It has: {', '.join(known) or 'none'}."
-        )
-    return found | {"env": env}
+def algorithm_name(kind: type[Algorithm]) -> str:
+    """What `algorithm_class` takes; a marker, if the class cannot be imported."""
+    name, module = kind.__name__.lower(), kind.__module__
+    if module == f"trimtab.algorithms.{name}":
+        return name
+    importable = module != "__main__" and getattr(sys.modules.get(module), kind.__qualname__, None) is kind
+    return f"{module}:{kind.__qualname__}" if importable else f"<python: {kind.__name__}>"

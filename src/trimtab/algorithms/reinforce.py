@@ -2,76 +2,68 @@
 
 import numpy as np
 from pydantic import PositiveInt
+from torch import Tensor
 
-from trimtab.algorithms.backlog import BacklogLearner
-from trimtab.algorithms.base import Context
-from trimtab.algorithms.fused.actor import FusedActor
-from trimtab.algorithms.on_policy import PolicyGradient
-from trimtab.compute.schedules import Scheduled
-from trimtab.compute.step import Tensors
-from trimtab.envs.rollout import Rollout
-from trimtab.errors import notify
-from trimtab.functional.estimators import td1
+from trimtab import Learner, kit
+from trimtab.functional import td1
 
 NEGLIGIBLE_DISCOUNT = 1e-3
 
 
-class Reinforce(PolicyGradient):
+class Reinforce(kit.PolicyGradient, kit.OnPolicy):
     """Learns from a step once its episode has ended, however many rollouts that takes."""
 
-    learning_rate: Scheduled = 2e-3
+    learning_rate: kit.Scheduled = 2e-3
     """Adam's step size: a number or a schedule."""
     baseline: bool = True
     """Subtract a learnt state value from the return. It also completes the returns of truncated episodes."""
     horizon: PositiveInt = 1000
     """The most steps to wait for an episode's end. After that, a return is treated as truncated."""
 
-    def build(self, context: Context) -> "ReinforceLearner":
+    def build(self, context: kit.Context) -> "ReinforceLearner":
         return ReinforceLearner(self, context)
 
 
-class ReinforceLearner(BacklogLearner):
+class ReinforceLearner(Learner):
     settings: Reinforce
 
-    def __init__(self, settings: Reinforce, context: Context) -> None:
+    def __init__(self, settings: Reinforce, context: kit.Context) -> None:
         architecture = {} if settings.baseline else {"critic": None}
         super().__init__(settings, context, settings.make_policy(context, **architecture))
-        self.make_actor = FusedActor
+        self.rollouts = kit.Rollouts(self)
+        self.backlog = kit.Backlog(self.rollouts)
+        self.adam = self.optimizer(self.policy, "policy")
         self.step = self.compiled("update", self.update)
         self.cut_matters = settings.gamma**settings.horizon > NEGLIGIBLE_DISCOUNT
 
-    def learn(self, rollout: Rollout, start: int, stop: int) -> None:
-        settings = self.settings
-        next_values = self.values(rollout)[1] if settings.baseline else np.zeros_like(rollout.rewards, "f4")
-        held = self.hold(rollout, next_value=next_values)
-        returns = td1(
-            held["#reward"],
-            held["#next_value"],
-            held["#terminated"],
-            held["#truncated"],
-            gamma=settings.gamma,
+    def learn(self, rollout: kit.Rollout, start: int, stop: int) -> None:
+        settings, backlog = self.settings, self.backlog
+        later = (
+            self.rollouts.values(rollout)[1] if settings.baseline else np.zeros_like(rollout.rewards, "f4")
         )
-        finished, overdue = self.finished(), len(returns) - settings.horizon
-        if self.cut_matters and (overdue > np.maximum(finished, self.used)).any():
+        held = backlog.hold(rollout, next_value=later)
+        returns = td1(
+            held["reward"], held["next_value"], held["terminated"], held["truncated"], gamma=settings.gamma
+        )
+        finished, overdue = backlog.finished(), len(returns) - settings.horizon
+        if self.cut_matters and (overdue > np.maximum(finished, backlog.used)).any():
             self.cut_matters = False
-            notify(
+            kit.notify(
                 f"An episode has run for over {settings.horizon:,} steps, so its returns are cut short. "
                 "Raise horizon, lower gamma, or use an algorithm that bootstraps, such as PPO."
             )
-        if inputs := self.take(rollout, np.maximum(finished, overdue), returns):
-            self.record(self.step(inputs | self.scheduled("learning_rate", "entropy_coef")))
+        if batch := backlog.take(rollout, np.maximum(finished, overdue), returns):
+            self.record(self.step(batch))
 
-    def update(self, inputs: Tensors) -> Tensors:
+    def update(self, batch: kit.Batch) -> dict[str, Tensor]:
         distribution = self.policy.distribution
-        batch, outputs, values = self.gather(inputs)
-        mean = batch["#weight"].dot
-
-        advantage = batch["#target"] if values is None else batch["#target"] - values.detach()
-        policy_loss = -mean(advantage * distribution.log_prob(outputs, batch["#sample"]))
-        entropy = mean(distribution.entropy(outputs))
-        loss = policy_loss - batch["#entropy_coef"] * entropy
+        outputs, values = self.policy.evaluate(batch.inputs, batch.ended)
+        advantage = batch.target - values.detach() if self.settings.baseline else batch.target
+        policy_loss = -batch.mean(advantage * distribution.log_prob(outputs, batch.sample))
+        entropy = batch.mean(distribution.entropy(outputs))
+        loss = policy_loss - self.floats.entropy_coef * entropy
         results = {"loss/policy": policy_loss, "train/entropy": entropy}
-        if values is not None:
-            results["loss/value"] = mean((values - batch["#target"]).square())
-            loss = loss + self.settings.value_coef * results["loss/value"]
-        return results | {"train/gradient_norm": self.adam.step(loss, batch["#learning_rate"])}
+        if self.settings.baseline:
+            results["loss/value"] = batch.mean((values - batch.target).square())
+            loss = loss + self.floats.value_coef * results["loss/value"]
+        return results | {"train/gradient_norm": self.adam.step(loss)}

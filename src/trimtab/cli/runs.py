@@ -36,7 +36,7 @@ def train(
     env: Annotated[
         str | None, Argument(metavar="ENV_OR_TOML", help="A Gymnasium id, module:function, or settings file.")
     ] = None,
-    algo: Annotated[str | None, Option(help="The algorithm.  [default: ppo]")] = None,
+    algo: Annotated[str | None, Option(help="The algorithm, or module:Class.  [default: ppo]")] = None,
     dataset: Annotated[
         str | None, Option(metavar="ID_OR_PATH", help="Learn offline, from a Minari data set or .npz file.")
     ] = None,
@@ -54,7 +54,7 @@ def train(
     changes: Changes = None,
 ) -> None:
     """Train an agent."""
-    from trimtab.algorithms import registry
+    from trimtab import presets
     from trimtab.training.config import override
     from trimtab.training.config_files import read_config
 
@@ -79,9 +79,9 @@ def train(
         say(f"This run trains without the callback {lost}, which exists only in Python.")
     name, env_name = str(settings["algorithm"].get("name", "ppo")).lower(), str(settings.get("env") or "")
     if preset:
-        tuned = registry.preset(name, env_name)
+        tuned = presets.preset(name, env_name)
         settings = tuned | settings | {"algorithm": tuned["algorithm"] | settings["algorithm"]}
-    elif not from_file and env_name.removeprefix("trimtab/") in registry.presets(name):
+    elif not from_file and env_name.removeprefix("trimtab/") in presets.presets(name):
         say(f"There are tuned settings for {name} on {env_name}: add --preset to use them.")
     _fit(settings, out or _new_folder(env_name, name), resume=False)
 
@@ -93,6 +93,9 @@ def resume(
     backend: Backend = None,
     compile: Compile = None,
     changes: Changes = None,
+    algo: Annotated[
+        str | None, Option(help="The run's module:Class, given again to allow importing it.")
+    ] = None,
 ) -> None:
     """Continue a run exactly where it stopped."""
     from trimtab.training.config import override
@@ -100,6 +103,11 @@ def resume(
     flags = {"steps": steps, "backend": backend, "compile": compile}
     given = {key: value for key, value in flags.items() if value is not None} | assignments(changes)
     settings = stored_settings(run_dir, env)
+    table = settings.get("algorithm", {})
+    stored = str(table.get("name", "") if isinstance(table, dict) else table)
+    if algo is None and ":" in stored and not stored.startswith("<"):
+        raise TrimtabError(f"This run's algorithm is Python code. If you trust it, add: --algo {stored}")
+    given |= {"algorithm.name": algo} if algo else {}
     if "callbacks" not in given and (lost := _python_callbacks(settings)):
         raise TrimtabError(
             f"This run has the callback {lost}, which exists only in Python. Use the script that made it, "
@@ -214,6 +222,7 @@ def _new_folder(env: str, algorithm: str) -> Path:
 
 
 def _fit(settings: dict[str, Any], run_dir: Path, resume: bool) -> None:
+    from trimtab.algorithms.registry import algorithm_name
     from trimtab.training.config import RunConfig
     from trimtab.training.trainer import Trainer
 
@@ -223,13 +232,15 @@ def _fit(settings: dict[str, Any], run_dir: Path, resume: bool) -> None:
             raise TrimtabError("This run has no stored budget of steps. Give one with --steps.")
         config = config.replace(steps=DEFAULT_STEPS)
     again = f" --env {config.env}" if ":" in str(config.env) else ""
+    name = algorithm_name(type(config.algorithm))
+    algo = f" --algo {name}" if ":" in name else ""
     with Trainer.from_config(config, run_dir=run_dir, resume=resume) as trainer:
         if trainer.steps >= (config.steps or 0):
             say(f"The run has already taken {trainer.steps:,} steps. Give a larger --steps to go on.")
         try:
             trainer.fit()
         except (KeyboardInterrupt, SystemExit):
-            say(f"Stopped. Continue with: trimtab resume {run_dir}{again}")
+            say(f"Stopped. Continue with: trimtab resume {run_dir}{again}{algo}")
             raise
     if config.env is None:
         again = " --env ENV"

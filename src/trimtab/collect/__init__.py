@@ -1,3 +1,3 @@
-"""The collector, and the places where it runs."""
+"""The collector, a worker around it, and evaluation episodes."""
 
 __all__: list[str] = []

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from trimtab.compute.step import Compute, Tensors
-from trimtab.envs.rollout import Rollout
+from trimtab.data.rollout import Rollout
 from trimtab.policies.pipeline import example
 from trimtab.policies.policy import MEMORY, Policy
 from trimtab.spaces.layout import Arrays
@@ -66,11 +66,7 @@ class TorchActor:
 
     def _act(self, inputs: Tensors) -> Tensors:
         policy = self.policy
-        outputs, memory = policy.outputs(inputs)
-        samples = policy.distribution.sample(outputs, inputs["#noise"], inputs.get("#level"))
-        if "#random" in inputs:
-            uniform = policy.distribution.uniform(outputs, inputs["#noise"])
-            samples = torch.where(inputs["#random"] > 0, uniform, samples)
+        samples, outputs, memory = policy.choose(inputs, *map(inputs.get, ("#noise", "#level", "#random")))
         results = policy.to_actions(samples) | {"#samples": samples, "#outputs": outputs}
         return results if memory is None else results | {MEMORY: memory}
 

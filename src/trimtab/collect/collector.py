@@ -1,25 +1,23 @@
 """The collector: a policy acting in a batch of environments, one rollout at a time."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Iterator
 from time import perf_counter
 from typing import Any
 
 import numpy as np
-import torch
 
 from trimtab.collect.actor import Actor, Exploration, blank_rollout
+from trimtab.data.rollout import Rollout
 from trimtab.envs.base import Envs
-from trimtab.envs.rollout import Rollout
+from trimtab.envs.interface import all_finite
 from trimtab.errors import TrimtabError
 from trimtab.functional.moments import running_returns
 from trimtab.metrics.metrics import Metrics
+from trimtab.policies.look_back import LookBack
 from trimtab.policies.policy import MEMORY, Policy
 from trimtab.seeding import stream
 from trimtab.spaces.layout import Arrays
-
-Interleaved = tuple[int, Callable[[Rollout, int, int], Exploration]]
-"""Every so many rows, a function is given the rollout and the range of new rows; it says how to go on."""
 
 
 class Collector:
@@ -27,7 +25,7 @@ class Collector:
         self.envs, self.policy, self.actor, self.metrics = envs, policy, actor, metrics
         self.history = bool(policy.transforms.history)
         self.current = self._allocate_inputs(envs.size)
-        self.past = {k: v for k, v in policy.initial_state(envs.size).items() if k != MEMORY}
+        self.look_back = LookBack(policy, envs.size)
         self.returns, self.lengths = np.zeros(envs.size), np.zeros(envs.size)
         self.started = False
         self.episodes = 0
@@ -53,10 +51,10 @@ class Collector:
             own |= {"rewards": rollout.rewards.copy(), "terminated": rollout.terminated.copy()}
         return rollout, dataclasses.replace(rollout, **own)
 
-    def collect(
-        self, steps: int, number: int, exploration: Exploration, interleaved: Interleaved | None = None
-    ) -> Rollout:
-        """The run's rollout with this number, of `steps` steps in each environment."""
+    def rows(
+        self, steps: int, number: int, exploration: Exploration, stride: int
+    ) -> Iterator[tuple[Rollout, int, int]]:
+        """The run's rollout with this number, each time that it has `stride` new rows, with their range."""
         envs, actor, lessons = self.envs, self.actor, self.envs.lessons
         if not self.started:
             envs.start()
@@ -74,7 +72,7 @@ class Collector:
         )
         actor.explore(exploration)
 
-        stride, recurrent, env_seconds = interleaved[0] if interleaved else steps, self.policy.recurrent, 0.0
+        recurrent, env_seconds = self.policy.recurrent, 0.0
         for start in range(0, steps, stride):
             stop = min(start + stride, steps)
             for t in range(start, stop):
@@ -90,39 +88,19 @@ class Collector:
                     ended = rollout.terminated[t] | rollout.truncated[t]
                     rollout.finals[MEMORY][t] = rollout.inputs[MEMORY][t + 1]
                     rollout.inputs[MEMORY][t + 1, ended] = 0
-            if interleaved:
-                actor.explore(interleaved[1](rollout, start, stop))
+            if not all_finite(rollout.samples[start:stop]):
+                raise TrimtabError(
+                    "The policy chose a NaN or infinite action. Check your network and transforms."
+                )
+            yield rollout, start, stop
 
-        if not np.isfinite(rollout.samples).all():
-            raise TrimtabError(
-                "The policy chose a NaN or infinite action. Check your network and transforms."
-            )
         envs.finish(raw)
         for name, array in self.current.items():
             array[...] = rollout.inputs[name][-1]
         self._log(raw, env_seconds)
-        return rollout
-
-    def _remember(self, raw: Arrays, past: Arrays, rewards: np.ndarray) -> tuple[Arrays, Arrays]:
-        """The transforms that look back, on arrays. Other fields pass through."""
-        numeric = {name: torch.from_numpy(array) for name, array in raw.items() if array.dtype != object}
-        tensors = {name: torch.from_numpy(array) for name, array in past.items()}
-        fields, present = self.policy.transforms.remember(numeric, tensors, torch.from_numpy(rewards).float())
-        return (
-            raw | {name: tensor.numpy() for name, tensor in fields.items()},
-            past | {name: tensor.numpy().copy() for name, tensor in present.items()},
-        )
 
     def _first_inputs(self, raw: Arrays, which: Any) -> Arrays:
-        """The inputs of environments that begin an episode, whose past starts anew."""
-        raw = {name: array[which] for name, array in raw.items()}
-        if not self.history:
-            return raw
-        blank = {name: np.zeros_like(array[which]) for name, array in self.past.items()}
-        inputs, past = self._remember(raw, blank, np.zeros(len(which)))
-        for name, array in past.items():
-            self.past[name][which] = array
-        return inputs
+        return self.look_back.start({name: array[which] for name, array in raw.items()}, which)
 
     def _open_episodes(self, which: list[int]) -> None:
         self.started = True
@@ -137,9 +115,7 @@ class Collector:
         successors = {name: array.copy() for name, array in following.items()}
         for name, array in successors.items():
             array[ended] = raw.finals[name][t, ended]
-        samples = torch.from_numpy(rollout.samples[t]).to(self.policy.device)
-        self.past["#action"] = self.policy.distribution.encode(samples).cpu().numpy().copy()
-        inputs, self.past = self._remember(successors, self.past, raw.rewards[t])
+        inputs = self.look_back.advance(successors, rollout.samples[t], rollout.rewards[t])
         for name, array in inputs.items():
             rollout.inputs[name][t + 1] = array
             rollout.finals[name][t, ended] = array[ended]
@@ -168,7 +144,7 @@ class Collector:
         return {
             "envs": self.envs.state_dict(),
             "current": {name: array.copy() for name, array in self.current.items()},
-            "past": {name: array.copy() for name, array in self.past.items()},
+            "past": {name: array.copy() for name, array in self.look_back.past.items()},
             "returns": self.returns.copy(),
             "lengths": self.lengths.copy(),
         }
@@ -178,7 +154,7 @@ class Collector:
         if state is None:
             return {}
         self.started = True
-        self.current, self.past = (
+        self.current, self.look_back.past = (
             {k: v.copy() for k, v in state[part].items()} for part in ("current", "past")
         )
         self.returns, self.lengths = state["returns"].copy(), state["lengths"].copy()

@@ -1,6 +1,6 @@
 """Playing whole episodes for evaluation. An episode's result depends on its number alone."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Container, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,7 +79,7 @@ class _Game:
         self.rows: dict[int, dict[str, Any]] = {}
         spaces = spaces_of(envs.env)
         if isinstance(player, Policy):
-            _check_fit(player.observations, Layout(spaces[0]))
+            _check_fit(player.observations, Layout(spaces[0]), player.private)
             _check_fit(player.actions, Layout(spaces[1], "action"))
             self.reader = Reader(Interface(*spaces, player.mask_source), player.distribution.choice_sizes())
         else:
@@ -176,8 +176,8 @@ class _Game:
         return {i: actions[episode.number] for i, episode in playing.items()}
 
 
-def _check_fit(trained: Layout, given: Layout) -> None:
-    for name in trained.leaves | given.leaves:
+def _check_fit(trained: Layout, given: Layout, unread: Container[str] = ()) -> None:
+    for name in (name for name in trained.leaves | given.leaves if name not in unread):
         a, b = (layout.leaves[name].space if name in layout.leaves else None for layout in (trained, given))
         # Observations may have other bounds, as nothing but image scaling reads them.
         alike = isinstance(a, Box) and isinstance(b, Box) and a.shape == b.shape

@@ -1,7 +1,7 @@
 """A worker: a collector with its environments and a policy. It computes the same wherever it runs."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -9,21 +9,20 @@ import numpy as np
 import torch
 
 from trimtab.collect.actor import Actor, ActorFactory, Exploration, blank_rollout
-from trimtab.collect.collector import Collector, Interleaved
+from trimtab.collect.collector import Collector
 from trimtab.collect.episodes import Plan, play
 from trimtab.compute.scope import torch_scope
 from trimtab.compute.state import undone
 from trimtab.compute.step import Compute
+from trimtab.data.rollout import Rollout
 from trimtab.envs.base import Envs
 from trimtab.envs.factory import open_envs
 from trimtab.envs.interface import Interface, Reader
-from trimtab.envs.masks import MASK
-from trimtab.envs.rollout import Rollout
 from trimtab.envs.task import Task
 from trimtab.metrics.metrics import Metrics
 from trimtab.policies.policy import Policy
+from trimtab.policies.witness import made_up_inputs
 from trimtab.seeding import derive_seed, stream
-from trimtab.spaces.batches import bounds
 
 
 @dataclass(frozen=True)
@@ -81,9 +80,16 @@ class Worker:
         seed = derive_seed(self.spec.seed, "worker", self.index, *name)
         return torch_scope(seed, self.spec.threads, self.policy.device)
 
-    def collect(self, request: Request, interleaved: Interleaved | None = None) -> Harvest:
+    def rows(self, request: Request, stride: int) -> Iterator[tuple[Rollout, int, int]]:
         with self._scope(request.number):
-            rollout = self.collector.collect(request.steps, request.number, request.exploration, interleaved)
+            yield from self.collector.rows(request.steps, request.number, request.exploration, stride)
+
+    def collect(self, request: Request) -> Harvest:
+        ((rollout, _, _),) = self.rows(request, request.steps)
+        return self.harvest(rollout)
+
+    def harvest(self, rollout: Rollout) -> Harvest:
+        with self._scope("harvest"):
             summaries = []
             if self.policy.transforms.stateful:
                 valid = np.flatnonzero(rollout.valid)
@@ -115,14 +121,7 @@ class Worker:
 def rehearse(actor: Actor, policy: Policy, spec: WorkerSpec) -> None:
     """Act once on made-up inputs. That settles the acting path and loads its code, and changes nothing."""
     rng, size, distribution = stream(spec.seed, "rehearsal"), (1, spec.envs_each), policy.distribution
-    inputs = {
-        name: rng.normal(size=(2, spec.envs_each, *(space.shape or ())))
-        .clip(*bounds(space))
-        .astype(space.dtype)
-        for name, space in policy.input_spaces.items()
-    }
-    if MASK in inputs:
-        inputs[MASK][:] = True
+    inputs = made_up_inputs(policy, rng, 2, spec.envs_each)
     rollout = blank_rollout(policy, inputs, {name: array[1:] for name, array in inputs.items()}, size)
     with torch_scope(spec.seed, spec.threads, policy.device), undone(policy):
         actor.begin(rollout, distribution.draw_noise(rng, spec.envs_each)[None])

@@ -37,7 +37,7 @@ def users_layers(module: nn.Module) -> dict[str, nn.Module]:
     return {
         name: part
         for name, part in module.named_modules()
-        if type(part) not in (nn.Linear, nn.Sequential, nn.ModuleList, nn.Tanh, nn.ReLU)
+        if type(part) not in (nn.Linear, nn.Sequential, nn.ModuleList, nn.Tanh, nn.ReLU, nn.Identity)
         and not type(part).__module__.startswith("trimtab.")
     }
 
@@ -60,7 +60,7 @@ def _slots(module: nn.Module) -> Iterator[tuple[str, Any, Any, Any]]:
                     yield from walk(f"{place}.{key}", inner, names, depth - 1)
 
     for name, part in users_layers(module).items():
-        skipped = _BOOKKEEPING | getattr(part, "_transient", set())
+        skipped = _BOOKKEEPING | getattr(part, "_transient", set()) | {"_transient"}
         yield from walk(name, vars(part), [key for key in vars(part) if key not in skipped], _DEPTH)
         yield from walk(f"{name}._buffers", part._buffers, sorted(part._non_persistent_buffers_set), 0)
 

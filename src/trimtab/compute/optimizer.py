@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from trimtab.errors import TrimtabError
 
 Named = Iterable[tuple[str, nn.Parameter]]
-BETA1, BETA2 = 0.9, 0.999
 # BLAS picks its kernels, and so the order of its sums, by alignment. With this one, a parameter
 # in the flat buffer gives the same bits as a copy of it that was allocated alone.
 ALIGNMENT_BYTES = 64
@@ -36,17 +35,21 @@ class Adam(nn.Module):
     second: Tensor
     count: Tensor
     faults: Tensor
+    constants: Tensor
 
     def __init__(
         self,
         named_parameters: Named | Callable[[], Named],
         *,
+        rates: dict[str, Tensor] | None = None,
         max_grad_norm: float | None = None,
         weight_decay: float = 0.0,
+        betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
     ) -> None:
+        """`rates` has learning rates by the start of a parameter's name; "" is for all others."""
         super().__init__()
-        self.max_grad_norm, self.weight_decay, self.eps = max_grad_norm, weight_decay, eps
+        self.rates, self.clips, self.decays = rates or {}, max_grad_norm is not None, weight_decay > 0
         self._named = named_parameters if callable(named_parameters) else list(named_parameters).copy
         if not (names := self._trainable()):
             raise TrimtabError("There is nothing to train: every parameter is frozen (requires_grad=False).")
@@ -56,6 +59,8 @@ class Adam(nn.Module):
             self.register_buffer(name, like.new_zeros(0))
         for name in ("count", "faults"):
             self.register_buffer(name, like.new_zeros((), dtype=torch.int64))
+        constants = [*betas, eps, weight_decay, max_grad_norm or torch.inf]
+        self.register_buffer("constants", like.new_tensor(constants, dtype=torch.float64), persistent=False)
         self.witnessed: list[Witnessed] | None = None
         self.trained: list[Tensor] = []
         self.spans: list[slice] = []
@@ -122,7 +127,7 @@ class Adam(nn.Module):
                 "A `network` function must make a new module at each call."
             )
 
-    def step(self, loss: Tensor, learning_rate: Tensor) -> Tensor:
+    def step(self, loss: Tensor, learning_rate: Tensor | None = None) -> Tensor:
         """Descend the gradient of `loss`, and return its norm before clipping.
 
         A non-finite loss or gradient changes nothing but `faults`.
@@ -134,7 +139,9 @@ class Adam(nn.Module):
             gradients = torch.autograd.grad(loss, self.trained, allow_unused=True)
         before = self.weights if self.witnessed is None else self.weights.clone()
         with torch.no_grad():
-            norm = self._descend(self._flatten(gradients), loss, learning_rate)
+            norm = self._descend(
+                self._flatten(gradients), loss, self.rates[""] if learning_rate is None else learning_rate
+            )
         if self.witnessed is not None:
             self.witnessed.append(Witnessed([g is not None for g in gradients], self.weights != before))
         return norm
@@ -155,28 +162,32 @@ class Adam(nn.Module):
         finite = (norm + loss.reshape(())).abs() < torch.inf
         self.faults.add_(~finite)
         count, gate = self.count.add_(finite), finite.double()
-        clip = gate if self.max_grad_norm is None else (self.max_grad_norm / (norm + 1e-6)).clamp(max=1.0)
+        beta1, beta2, floor, decay, limit = self.constants.unbind()
+        clip = ((norm + 1e-6).reciprocal() * limit.to(norm.dtype)).clamp(max=1.0) if self.clips else gate
         # Stacked so that the compiler works them out once, and not again for each weight.
-        scalars = torch.where(finite, clip, gate), gate * (1 - BETA1), gate * (1 - BETA2)
+        scalars = torch.where(finite, clip, gate), gate * (1 - beta1), gate * (1 - beta2)
         scale, first_rate, second_rate = torch.stack(scalars).to(gradient.dtype).unbind()
         gradient.mul_(scale).masked_fill_(~finite, 0.0)
         self.first.lerp_(gradient, first_rate)
         self.second.lerp_(gradient.square_(), second_rate)
 
-        for missed, (weights, first, second) in self._groups():
-            age, rate = (count - missed).clamp(min=1).double(), gate * learning_rate.reshape(())
-            root_correction = (1 - BETA2**age).sqrt()
-            sizes = rate * root_correction / (1 - BETA1**age), self.eps * root_correction
+        for (missed, prefix), (weights, first, second) in self._groups():
+            age = (count - missed).clamp(min=1).double()
+            rate = gate * (self.rates[prefix] if prefix else learning_rate).reshape(())
+            root_correction = (1 - beta2**age).sqrt()
+            sizes = rate * root_correction / (1 - beta1**age), floor * root_correction
             step_size, eps = torch.stack(sizes).to(gradient.dtype).unbind()
-            if self.weight_decay:
-                weights.mul_(1 - rate * self.weight_decay)
+            if self.decays:
+                weights.mul_(1 - rate * decay)
             weights.addcdiv_(first * step_size, second.sqrt().add_(eps), value=-1)
         return norm
 
-    def _groups(self) -> list[tuple[int, list[Tensor]]]:
-        """The stretches of the flat buffers whose parameters joined together. Usually there is one."""
+    def _groups(self) -> list[tuple[tuple[int, str], list[Tensor]]]:
+        """Stretches of the flat buffers whose parameters share age and rate: usually one."""
         buffers = [self.weights, self.first, self.second]
-        runs = [(key, list(run)) for key, run in groupby(range(len(self.missed)), self.missed.__getitem__)]
+        prefixes = [max(filter(name.startswith, self.rates), default="") for name in self.names]
+        keys = list(zip(self.missed, prefixes, strict=True))
+        runs = [(key, list(run)) for key, run in groupby(range(len(keys)), keys.__getitem__)]
         if len(runs) == 1:
             return [(runs[0][0], buffers)]
         spans = [(key, slice(self.spans[run[0]].start, self.spans[run[-1]].stop)) for key, run in runs]
@@ -190,9 +201,12 @@ def _padding(parameter: Tensor) -> int:
 class Target(nn.Module):
     """A frozen copy of a module, always in eval mode, that trails the original."""
 
+    source: nn.Module
+
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module = copy.deepcopy(module).requires_grad_(False)
+        vars(self)["source"] = module  # Not as a submodule.
         self.eval()
 
     def train(self, mode: bool = True) -> Self:
@@ -202,9 +216,9 @@ class Target(nn.Module):
         return self.module(*args, **kwargs)
 
     @torch.no_grad()
-    def follow(self, module: nn.Module, rate: Tensor | float) -> None:
-        """Move the parameters `rate` of the way to the module's, and copy its buffers unless `rate` is 0."""
-        for own, source in zip(self.module.parameters(), module.parameters(), strict=True):
+    def follow(self, rate: Tensor | float) -> None:
+        """Move the parameters `rate` of the way to the original's, and copy its buffers unless it is 0."""
+        for own, source in zip(self.module.parameters(), self.source.parameters(), strict=True):
             own.lerp_(source, rate)
-        for buffer, original in zip(self.module.buffers(), module.buffers(), strict=True):
+        for buffer, original in zip(self.module.buffers(), self.source.buffers(), strict=True):
             buffer.copy_(torch.where(torch.as_tensor(rate) > 0, original, buffer))

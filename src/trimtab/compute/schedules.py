@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields
 from typing import Annotated, Any
 
 import pydantic
+import torch
 
 from trimtab.errors import TrimtabError, did_you_mean
 
@@ -78,6 +79,24 @@ def value_at(scheduled: float | Schedule, steps: int) -> float:
     return scheduled(steps) if isinstance(scheduled, Schedule) else scheduled
 
 
+class Floats:
+    """Each numeric setting's present value as a 0-d tensor, by attribute. A new value compiles nothing."""
+
+    def __init__(self, settings: Mapping[str, Any], device: torch.device) -> None:
+        self._schedules = {name: value for name, value in settings.items() if isinstance(value, Schedule)}
+        for name, value in settings.items():
+            if value is None or name in self._schedules or type(value) in (int, float):
+                now = None if value is None else torch.tensor(float(value_at(value, 0)), device=device)
+                setattr(self, name, now)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"No numeric setting is named '{name}'.{did_you_mean(name, vars(self))}")
+
+    def move_to(self, steps: int) -> None:
+        for name, schedule in self._schedules.items():
+            getattr(self, name).fill_(schedule(steps))
+
+
 def _parse(value: Any) -> float | Schedule:
     if type(value) in _KINDS.values():
         return value
@@ -106,5 +125,12 @@ def _dump(value: float | Schedule) -> float | dict[str, Any]:
     return value
 
 
+def _at_most_one(value: float | Schedule, info: pydantic.ValidationInfo) -> float | Schedule:
+    if (highest := max(value_at(value, 0), value_at(value, 1 << 62))) > 1:
+        raise ValueError(f"{info.field_name} must stay between 0 and 1, but reaches {highest:g}")
+    return value
+
+
 # The type of a setting that is a number or a schedule, given as an object or as its stored table.
 Scheduled = Annotated[float | Schedule, pydantic.PlainValidator(_parse), pydantic.PlainSerializer(_dump)]
+Fraction = Annotated[Scheduled, pydantic.AfterValidator(_at_most_one)]

@@ -1,7 +1,7 @@
 """A step is a function of tensors with static shapes, stated once and run eagerly or compiled."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from trimtab.errors import TrimtabError, notify
 
 Mode = Literal["auto", "on", "off"]
 Tensors = dict[str, Tensor]
-Function = Callable[[Tensors], Tensors]
+Function = Callable[[Any], Tensors]
 
 
 class Compute:
@@ -77,9 +77,12 @@ class Step:
     ) -> None:
         self.compute, self.name, self.function, self.module = compute, name, function, module
         self.training, self.eager_reason = training, eager_reason
-        self._modes = _modes(module, training)
-        self._watch = Watch(module)
+        self.settle()
         self._run: Function = self._first_call
+
+    def settle(self) -> None:
+        """Take the module, as it is now, for how it was built."""
+        self._modes, self._watch = _modes(self.module, self.training), Watch(self.module)
 
     def __call__(self, inputs: Tensors) -> Tensors:
         return self._run(inputs)
@@ -186,7 +189,7 @@ class Step:
             )
 
         def flat(tensors: list[Tensor]) -> list[Tensor]:
-            return list(self._eager(dict(zip(inputs, tensors, strict=True))).values())
+            return list(self._eager(type(inputs)(zip(inputs, tensors, strict=True))).values())
 
         try:
             with undone(self.module):
@@ -263,9 +266,9 @@ def _modes(module: nn.Module, training: bool) -> list[tuple[dict[str, object], b
 
 
 def _cloned(tensors: Tensors) -> Tensors:
-    return {
-        key: value.detach().clone(memory_format=torch.contiguous_format) for key, value in tensors.items()
-    }
+    return type(tensors)(
+        (key, value.detach().clone(memory_format=torch.contiguous_format)) for key, value in tensors.items()
+    )
 
 
 def _summary(error: Exception) -> str:

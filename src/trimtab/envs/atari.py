@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from trimtab.envs.rollout import Rollout
+from trimtab.data.rollout import Rollout
 from trimtab.errors import TrimtabError, import_extra, notify
 
 STEP_CAP = 108_000

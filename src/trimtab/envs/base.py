@@ -5,10 +5,10 @@ from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
 
+from trimtab.data.rollout import Rollout
 from trimtab.envs import atari
 from trimtab.envs.interface import Interface, Reader, layers_of
 from trimtab.envs.logs import EpisodeLog
-from trimtab.envs.rollout import Rollout
 from trimtab.envs.task import Task
 from trimtab.errors import TrimtabError
 from trimtab.spaces.layout import Arrays

@@ -7,12 +7,12 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from trimtab.data.rollout import Rollout
 from trimtab.envs import restoring
 from trimtab.envs.base import Envs, Opening, Outcome
 from trimtab.envs.digests import digest
 from trimtab.envs.interface import Interface, Reader, episode_seed, reset, unpack_step
 from trimtab.envs.restoring import Recording
-from trimtab.envs.rollout import Rollout
 from trimtab.envs.scenarios import Shuffled
 from trimtab.envs.task import Task
 from trimtab.errors import TrimtabError, notify

@@ -5,9 +5,9 @@ from contextlib import ExitStack
 
 import numpy as np
 
+from trimtab.data.rollout import Rollout
 from trimtab.envs.factory import open_envs
 from trimtab.envs.interface import Reader, choices_of, legal_actions
-from trimtab.envs.rollout import Rollout
 from trimtab.envs.task import Task
 from trimtab.spaces.layout import Arrays, Layout
 

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import iterate
 
+from trimtab.data.rollout import Rollout
 from trimtab.envs import atari, restoring
 from trimtab.envs.base import Envs, Opening, Outcome
 from trimtab.envs.builtin.batched import BatchedEnv
@@ -20,7 +21,6 @@ from trimtab.envs.interface import (
     legal_actions,
 )
 from trimtab.envs.restoring import Recording
-from trimtab.envs.rollout import Rollout
 from trimtab.envs.task import Task
 from trimtab.envs.vector_finals import FinalsWatch
 from trimtab.envs.vector_info import batched, column, declared_mode, info_of

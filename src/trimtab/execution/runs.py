@@ -30,6 +30,14 @@ def train_agent(
         raise TrimtabError(
             f"{run_dir} was started with other {', '.join(changed)}. Put them back, or change --out."
         )
+    if stored.exists():
+        state = load_tree(stored)
+        before = ExecutionProblem.from_state_dict(state)
+        if before.splits != problem.splits:
+            notify(
+                f"{run_dir} goes on with its stored orders, whose prices or closed days differ from these."
+            )
+        problem = before
     # Chosen on validation dates only.
     algorithm = tt.PPO(
         gamma=1.0,
@@ -66,7 +74,11 @@ def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     options = [
         f"--{name.replace('_', '-')} ({value})" for name, value in before.items() if value != after[name]
     ]
-    same_bars = all(
-        np.array_equal(old["market"][k], new["market"][k]) for k in ("symbols", "days", "volumes")
-    )
+    same_bars = all(map(np.array_equal, _traded(old["market"]), _traded(new["market"])))
     return options or ([] if same_bars else ["bars"])
+
+
+def _traded(market: dict[str, Any]) -> list[np.ndarray]:
+    """Only the days with volume, as a stored market may hold filler for closed ones."""
+    traded = market["volumes"].any(axis=1)
+    return [np.asarray(market[name])[traded] for name in ("symbols", "days", "volumes")]

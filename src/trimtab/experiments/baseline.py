@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from trimtab.compute.scope import torch_scope
+from trimtab.envs.factory import open_envs
 from trimtab.envs.interface import Interface
 from trimtab.envs.task import Task
 from trimtab.errors import TrimtabError, notify
-from trimtab.policies.networks import Architecture
+from trimtab.policies.architecture import Architecture
 from trimtab.policies.pipeline import with_defaults
 from trimtab.policies.policy import Policy
 from trimtab.training.config import NONE, env_arguments
@@ -42,12 +43,8 @@ class RandomPolicy(Policy):
 def random_return(task: Task, episodes: int = EPISODES) -> float | None:
     """On the validation scenarios, if the task has any. None, with a notice, if it cannot be measured."""
     try:
-        scenarios = task.scenarios("val") if task.splits else None
-        env = task.make()
-        try:
-            interface = Interface.of(env, {"scenario": scenarios[0]} if scenarios is not None else None)
-        finally:
-            task.release(env)
+        with open_envs(task) as envs:
+            interface = envs.interface()
         with torch_scope(0, 1, "cpu"):
             policy = RandomPolicy(interface)
         which: dict[str, Any] = {"split": "val"} if task.splits else {"episodes": episodes}

@@ -13,14 +13,14 @@ from pathlib import Path
 from time import monotonic
 from typing import NamedTuple
 
-from trimtab.collect import shipping
-from trimtab.collect.link import Link, WorkerLost
-from trimtab.collect.processes import ProcessLink
-from trimtab.collect.ray_actors import ray_launcher
-from trimtab.collect.ray_session import connect
 from trimtab.errors import TrimtabError
 from trimtab.experiments.baseline import random_return
 from trimtab.experiments.plan import Plan
+from trimtab.remote import shipping
+from trimtab.remote.link import Link, WorkerLost
+from trimtab.remote.processes import ProcessLink
+from trimtab.remote.ray_actors import ray_launcher
+from trimtab.remote.ray_session import connect
 from trimtab.training.config import RunConfig
 from trimtab.training.trainer import Trainer
 

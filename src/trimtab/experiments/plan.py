@@ -8,11 +8,11 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
-from trimtab.algorithms import registry
-from trimtab.algorithms.base import Algorithm
+from trimtab import presets
 from trimtab.envs.making import imported
 from trimtab.errors import TrimtabError
 from trimtab.experiments.tables import setting_text
+from trimtab.kit.settings import Algorithm
 from trimtab.settings import Settings
 from trimtab.training.changes import flatten
 from trimtab.training.config import RunConfig, override
@@ -183,7 +183,7 @@ class Plan:
                 raise TrimtabError(
                     "preset = true needs the algorithm's name. For an object, use its preset()."
                 )
-            tuned = registry.preset(str(table["algorithm"].get("name", "ppo")), str(table.get("env")))
+            tuned = presets.preset(str(table["algorithm"].get("name", "ppo")), str(table.get("env")))
             table = tuned | table | {"algorithm": tuned["algorithm"] | table["algorithm"]}
         config = RunConfig.from_dict(table).replace(**{k: v for k, v in objects.items() if k not in changes})
         for key, example in (("env", '"CartPole-v1"'), ("steps", "100_000")):

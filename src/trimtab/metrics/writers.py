@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 from trimtab.errors import TrimtabError, import_extra, notify
 from trimtab.metrics.csv_text import csv_safe
-from trimtab.storage import write_atomically
+from trimtab.storage import sync, write_atomically
 
 Row = Mapping[str, float]
 
@@ -73,7 +73,7 @@ class _FileWriter(ABC):
     def state_dict(self) -> dict[str, Any]:
         if self._rows:
             with self._reporting_errors(), self.path.open("ab") as file:
-                os.fsync(file.fileno())
+                sync(file.fileno())
         return {"rows": self._rows}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

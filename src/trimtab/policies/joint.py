@@ -162,12 +162,6 @@ def join(tensors: Iterable[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
 
-def take(values: Tensor, rows: Tensor) -> Tensor:
-    """These rows. `index_select` is the quicker, but lacks the wider unsigned integers."""
-    lacking = values.dtype in (torch.uint16, torch.uint32, torch.uint64)
-    return values[rows] if lacking else values.index_select(0, rows)
-
-
 def _total(tensors: Iterator[Tensor]) -> Tensor:
     first = next(tensors)
     return sum(tensors, first)

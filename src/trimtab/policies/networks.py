@@ -2,49 +2,38 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
 
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
 from trimtab.errors import TrimtabError
+from trimtab.policies.architecture import Architecture, NetworkFactory
 from trimtab.policies.distributions import Distribution, Normal
-from trimtab.policies.joint import ContinuousKind, DiscreteKind, Joint, join
+from trimtab.policies.joint import Joint, join
 from trimtab.policies.pipeline import example
 from trimtab.policies.transforms import Fields, Spaces, is_image
 
-Activation = Literal["tanh", "relu", "elu", "silu"]
-ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
-NetworkFactory = Callable[[spaces.Space], nn.Module]
+MOST_WEIGHTS, MOST_LAYERS = 1_000_000_000, 200
 
 
-@dataclass(frozen=True)
-class Architecture:
-    """All that is needed, with the spaces and transforms, to build a policy again."""
-
-    hidden: tuple[int, ...] = (64, 64)
-    activation: Activation = "tanh"
-    network: NetworkFactory | None = None
-    memory: Literal["gru", "lstm"] | None = None
-    memory_size: int = 64
-    critic: Literal["separate", "shared"] | None = None
-    dueling: bool = False
-    discrete: DiscreteKind = "categorical"
-    continuous: ContinuousKind = "normal"
-    # A Normal's log standard deviation starts here as a free parameter; None makes it an output.
-    log_std: float | None = 0.0
-    # Orthogonal weights and a near-zero action head, as policy gradients prefer; else PyTorch's own.
-    orthogonal: bool = True
+def require_modest(widths: Sequence[int], copies: int = 1) -> None:
+    """Before anything is allocated."""
+    weights = copies * sum(a * b for a, b in pairwise(widths))
+    if weights > MOST_WEIGHTS or len(widths) > MOST_LAYERS + 2:
+        raise TrimtabError(
+            f"A network would have {weights:,} weights in {len(widths) - 1:,} layers, and the limit is "
+            f"{MOST_WEIGHTS:,} in {MOST_LAYERS}. Make hidden, critic_hidden or memory_size smaller."
+        )
 
 
-def mlp(inputs: int, hidden: Sequence[int], activation: Activation) -> nn.Sequential:
-    layers: list[nn.Module] = []
-    for width in hidden:
-        layers += [nn.Linear(inputs, width), ACTIVATIONS[activation]()]
-        inputs = width
-    return nn.Sequential(*layers)
+def mlp(inputs: int, hidden: Sequence[int], architecture: Architecture) -> nn.Sequential:
+    require_modest([inputs, *hidden])
+    layers = ((nn.Linear(*pair), architecture.make_activation()) for pair in pairwise([inputs, *hidden]))
+    return nn.Sequential(*(layer for pair in layers for layer in pair))
 
 
 def convolutions(shape: tuple[int, ...], padded: bool = True) -> tuple[nn.Sequential, int]:
@@ -75,10 +64,23 @@ def _orthogonal(module: nn.Module, gain: float) -> None:
 
 
 class Features(nn.Module):
-    """From encoded fields to a vector of `size` features, by the user's network or the default one."""
+    """From encoded fields to a vector of `size` features, by the user's network or the default one.
 
-    def __init__(self, fields: Spaces, architecture: Architecture) -> None:
+    Vectors among the `private` fields are appended to another, so that an actor's network suits a critic.
+    """
+
+    def __init__(self, fields: Spaces, architecture: Architecture, private: Sequence[str] = ()) -> None:
         super().__init__()
+        widths = {
+            name: space.shape[0] for name, space in fields.items() if space.shape and len(space.shape) == 1
+        }
+        self.joined = [name for name in widths if name not in private][:1]
+        self.joined += [name for name in widths if name in private and self.joined]
+        if len(self.joined) > 1:
+            fields = {name: space for name, space in fields.items() if name not in self.joined[1:]}
+            fields[self.joined[0]] = spaces.Box(
+                -math.inf, math.inf, (sum(map(widths.__getitem__, self.joined)),)
+            )
         self.names = list(fields)
         self.encoders = nn.ModuleList()
         if architecture.network is not None:
@@ -92,10 +94,10 @@ class Features(nn.Module):
                 encoder, size = convolutions(shape, getattr(space, "padded", True))
             else:
                 own = architecture.hidden[:1] if vectors > 1 else ()
-                encoder, size = mlp(shape[0], own, architecture.activation), (*shape, *own)[-1]
+                encoder, size = mlp(shape[0], own, architecture), (*shape, *own)[-1]
             self.encoders.append(encoder)
             width += size
-        self.body = mlp(width, architecture.hidden, architecture.activation)
+        self.body = mlp(width, architecture.hidden, architecture)
         self.size = (width, *architecture.hidden)[-1]
         if architecture.orthogonal:
             _orthogonal(self, math.sqrt(2))
@@ -120,9 +122,11 @@ class Features(nn.Module):
         return body, features.shape[1]
 
     def _argument(self, fields: Fields) -> Tensor | Fields:
-        return fields[self.names[0]] if len(self.names) == 1 else fields
+        return fields[self.names[0]] if len(self.names) == 1 else {name: fields[name] for name in self.names}
 
     def forward(self, fields: Fields) -> Tensor:
+        if len(self.joined) > 1:
+            fields = fields | {self.joined[0]: join(fields[name] for name in self.joined)}
         if not self.encoders:
             return self.body(self._argument(fields))
         encoded = (encoder(fields[name]) for name, encoder in zip(self.names, self.encoders, strict=True))
@@ -134,6 +138,7 @@ class Memory(nn.Module):
 
     def __init__(self, kind: str, inputs: int, size: int) -> None:
         super().__init__()
+        require_modest([inputs + size, 4 * size])
         self.cell = (nn.LSTMCell if kind == "lstm" else nn.GRUCell)(inputs, size)
         self.state_size = 2 * size if kind == "lstm" else size
 
@@ -160,9 +165,9 @@ def unroll(
 class Torso(nn.Module):
     """Features, then the memory if there is one."""
 
-    def __init__(self, fields: Spaces, architecture: Architecture) -> None:
+    def __init__(self, features: Features, architecture: Architecture) -> None:
         super().__init__()
-        self.features = Features(fields, architecture)
+        self.features = features
         kind, size = architecture.memory, architecture.memory_size
         self.memory = Memory(kind, self.features.size, size) if kind else None
         self.size = size if kind else self.features.size
@@ -184,21 +189,26 @@ class Head(nn.Module):
 
     def __init__(self, features: int, distribution: Distribution, architecture: Architecture) -> None:
         super().__init__()
-        size = distribution.output_size
+        size, self.width = distribution.output_size, architecture.head_width
         self.normal = isinstance(distribution, Normal)
         self.log_std = None
         if self.normal and architecture.log_std is not None:
             size //= 2
             self.log_std = nn.Parameter(torch.full((size,), float(architecture.log_std)))
-        self.linear = nn.Linear(features, size)
-        self.baseline = nn.Linear(features, 1) if architecture.dueling else None
+        self.linear = nn.Identity() if architecture.whole else nn.Linear(features, size * self.width)
+        self.baseline = nn.Linear(features, self.width) if architecture.dueling else None
         if architecture.orthogonal:
             _orthogonal(self.linear, 0.01)
 
+    def wide(self, features: Tensor) -> Tensor:
+        outputs = self.linear(features).unflatten(-1, (-1, self.width))
+        if self.baseline is None:
+            return outputs
+        return self.baseline(features).unsqueeze(-2) + outputs - outputs.mean(-2, keepdim=True)
+
     def forward(self, features: Tensor) -> Tensor:
-        outputs = self.linear(features)
-        if self.baseline is not None:
-            return self.baseline(features) + outputs - outputs.mean(-1, keepdim=True)
+        plain = self.width == 1 and self.baseline is None
+        outputs = self.linear(features) if plain else self.wide(features).mean(-1)
         if self.log_std is not None:
             return torch.cat([outputs, self.log_std.expand_as(outputs)], -1)
         if self.normal:
@@ -207,21 +217,47 @@ class Head(nn.Module):
         return outputs
 
 
-class Network(nn.Module):
+class ActorCritic(nn.Module):
     """The actor, and the state-value critic of the algorithms that have one.
 
     A separate critic with a memory keeps its state beside the actor's, and acting advances both.
     """
 
-    def __init__(self, fields: Spaces, distribution: Joint, architecture: Architecture) -> None:
+    def __init__(
+        self, fields: Spaces, distribution: Joint, architecture: Architecture, private: list[str]
+    ) -> None:
         super().__init__()
-        self.actor = Torso(fields, architecture)
-        self.heads = nn.ModuleList(Head(self.actor.size, part, architecture) for part in distribution.parts)
-        self.critic = Torso(fields, architecture) if architecture.critic == "separate" else None
+        self.private, parts, own = private, distribution.parts, architecture
+        if architecture.whole:
+            parts, outputs = [distribution], distribution.output_size * architecture.head_width
+            own = replace(architecture, network=partial(architecture.network, outputs=outputs))  # type: ignore[arg-type, misc]
+        self.actor = Torso(Features({k: space for k, space in fields.items() if k not in private}, own), own)
+        if architecture.whole and self.actor.size != outputs:
+            raise TrimtabError(
+                f"Your Network must return {outputs} outputs for each row, not {self.actor.size}."
+            )
+        self.heads = nn.ModuleList(Head(self.actor.size, part, architecture) for part in parts)
+        self.critic = None
+        if architecture.critic == "separate":
+            features = Features(fields, (own := architecture.of_critic()), private)
+            if own.network and own.critic_hidden:
+                features.body = nn.Sequential(features.body, mlp(features.size, own.hidden, own))
+                features.size = own.hidden[-1]
+            self.critic = Torso(features, own)
         self.value = nn.Linear((self.critic or self.actor).size, 1) if architecture.critic else None
         if self.value is not None and architecture.orthogonal:
             _orthogonal(self.value, 1.0)
         self.state_size = sum(part.state_size for part in self.modules() if isinstance(part, Memory))
+
+    @property
+    def module(self) -> nn.Module:
+        """What `network` made for the actor."""
+        return self.actor.features.body
+
+    def wide(self, fields: Fields) -> Tensor:
+        """[B, outputs, head_width], of which `forward` gives the mean."""
+        features = self.actor(fields, None, None)[0]
+        return torch.cat([head.wide(features) for head in self.heads], -2)  # type: ignore[operator]
 
     def _states(self, state: Tensor | None) -> Sequence[Tensor | None]:
         return (state, state) if state is None or self.critic is None else state.chunk(2, -1)

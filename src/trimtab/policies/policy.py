@@ -1,6 +1,5 @@
 """The policy: everything between a raw observation and the environment's action."""
 
-import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,19 +11,21 @@ from torch import Tensor, nn
 
 from trimtab.compute.attributes import attributes_of, load_attributes
 from trimtab.envs.masks import MASK, MaskSource, as_mask, check_masks, mask_from_observation
-from trimtab.errors import TrimtabError, notify
+from trimtab.errors import TrimtabError, did_you_mean, notify
+from trimtab.policies.architecture import Architecture
 from trimtab.policies.export import export_onnx
 from trimtab.policies.history import PreviousReward
 from trimtab.policies.joint import ActionDistribution
-from trimtab.policies.networks import Architecture, Network, NetworkFactory
+from trimtab.policies.networks import ActorCritic
 from trimtab.policies.pipeline import Pipeline, transform_from_data, transform_to_data
 from trimtab.policies.transforms import Fields, Flatten, Normalize, Transform, is_image
-from trimtab.policies.witness import disagrees, witness
+from trimtab.policies.witness import disagrees, made_up_inputs, witness
 from trimtab.spaces.batches import first_fault, space_from_data, space_to_data
 from trimtab.spaces.layout import Arrays, Layout
 from trimtab.storage import save_tree
 
 MEMORY = "#memory"
+CRITIC = ("network.critic.", "network.value.")
 UNSTORED = (
     "Its code differs, or depends on what weights and attributes do not hold: a hook, a swapped layer, or "
     "a value in a closure or a global. Keep such values in the module, and make layers in `network`."
@@ -61,8 +62,13 @@ class Policy(nn.Module):
         self.distribution = ActionDistribution(
             self.transforms.action_spaces, architecture.discrete, architecture.continuous
         )
+        self.private = {name: self.observations.leaves.pop(name) for name in _private(fields, architecture)}
+        for flatten in self.transforms.find(Flatten):
+            flatten.private = list(self.private)  # type: ignore[assignment]
         self.transforms.build(fields, self.distribution.encoded_size, architecture.network is not None)
-        self.network = Network(self.transforms.output_spaces, self.distribution, architecture)
+        self.network = ActorCritic(
+            self.transforms.output_spaces, self.distribution, architecture, [*self.private]
+        )
 
         memory = {MEMORY: spaces.Box(-np.inf, np.inf, (self.network.state_size,))} if self.recurrent else {}
         mask = {MASK: spaces.Box(0, 1, (self.distribution.mask_size,), np.bool_)} if mask_source else {}  # type: ignore[arg-type]
@@ -72,6 +78,17 @@ class Policy(nn.Module):
         self.exploration: float | None = None
         self.eval()
         self.reset(seed=0)
+        if self.private:
+            self._refuse_leaks()
+
+    def _refuse_leaks(self) -> None:
+        inputs, others = (made_up_inputs(self, np.random.default_rng(seed), 64) for seed in (0, 1))
+        others = inputs | {name: others[name] for name in self.private if name in others}
+        a, b = (self.transforms({k: torch.tensor(v) for k, v in each.items()}) for each in (inputs, others))
+        for name in (name for name in a if name not in self.private and not torch.equal(a[name], b[name])):
+            raise TrimtabError(
+                f"A transform mixes critic_fields into '{name}', which the actor sees. Keep them apart."
+            )
 
     @property
     def recurrent(self) -> bool:
@@ -93,6 +110,24 @@ class Policy(nn.Module):
         outputs, memory = self.network(self.transforms(inputs), inputs.get(MEMORY))
         return self.masked(outputs, inputs), memory
 
+    def evaluate(self, inputs: Fields, ended: Tensor | None = None) -> tuple[Tensor, Any]:
+        """Masked outputs, and the critic's values if it has one. With `ended` [T, B], rows are sequences."""
+        memory = inputs[MEMORY][: None if ended is None else ended.shape[1]] if self.recurrent else None
+        outputs, values = self.network.evaluate(self.transforms(inputs), memory, ended)
+        return self.masked(outputs, inputs), values
+
+    def choose(
+        self, inputs: Fields, noise: Tensor | None, level: Tensor | None = None, random: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Samples, outputs and the next memory. No noise: the best action; `random`: any legal one."""
+        outputs, memory = self.outputs(inputs)
+        if noise is None:
+            return self.distribution.mode(outputs), outputs, memory
+        samples = self.distribution.sample(outputs, noise, level)
+        if random is not None:
+            samples = torch.where(random > 0, self.distribution.uniform(outputs, noise), samples)
+        return samples, outputs, memory
+
     def to_actions(self, samples: Tensor) -> Fields:
         """The environment's own actions, by leaf, as float64."""
         return self.transforms.action(self.distribution.to_fields(samples))
@@ -104,19 +139,18 @@ class Policy(nn.Module):
         self, fields: Fields, state: Fields, reward: Tensor | None = None, noise: Tensor | None = None
     ) -> tuple[Fields, Fields]:
         """From raw numeric fields (and "#mask") to actions and the next state. No noise: the best action."""
-        inputs = dict(fields)
+        inputs, some = dict(fields), next(iter(fields.values()))
+        for name, leaf in self.private.items():  # The actor does not read them.
+            inputs[name] = some.new_zeros((some.shape[0], *leaf.shape), dtype=getattr(torch, leaf.dtype.name))
         next_state: Fields = {}
         if self.transforms.history:
             reward = torch.zeros_like(state["#started"]).float() if reward is None else reward
             inputs, next_state = self.transforms.remember(inputs, state, reward)
         if self.recurrent:
             inputs[MEMORY] = state[MEMORY]
-        outputs, memory = self.outputs(inputs)
-        if noise is None:
-            samples = self.distribution.mode(outputs)
-        else:
-            level = None if self.exploration is None else outputs.new_tensor(self.exploration)
-            samples = self.distribution.sample(outputs, noise, level)
+        explores = noise is not None and self.exploration is not None
+        level = torch.tensor(self.exploration, device=self.device) if explores else None
+        samples, _, memory = self.choose(inputs, noise, level)
         if memory is not None:
             next_state[MEMORY] = memory
         if self.transforms.history:
@@ -230,6 +264,7 @@ class Policy(nn.Module):
                 how += "" if self.architecture.network else ", convolutional encoder"
             else:
                 how = "one-hot" if name in one_hot else "normalised" if name in normalized else "as it is"
+            how += ", for the critics only" * (name in self.private)
             kind = "Box" if isinstance(space, spaces.Box) else type(space).__name__
             lines.append(f"{name}: {kind}{list(space.shape) if space.shape else ''} -> {how}")
         for name, part in zip(self.distribution.shapes, self.distribution.parts, strict=True):
@@ -240,11 +275,10 @@ class Policy(nn.Module):
 
     def to_data(self) -> dict[str, Any]:
         """The whole policy as arrays and JSON values; Python parts are named, not stored."""
-        architecture = {f.name: getattr(self.architecture, f.name) for f in dataclasses.fields(Architecture)}
         return {
             "observation_space": space_to_data(self.observation_space),
             "action_space": space_to_data(self.action_space),
-            "architecture": architecture | {"network": self.architecture.network is not None},
+            "architecture": self.architecture.to_data(),
             "transforms": [transform_to_data(transform) for transform in self.transforms],
             "mask_source": self.mask_source,
         } | self.snapshot()
@@ -271,14 +305,16 @@ class Policy(nn.Module):
 
     @classmethod
     def from_data(
-        cls, data: dict[str, Any], network: NetworkFactory | None = None, transforms: Sequence[Transform] = ()
+        cls,
+        data: dict[str, Any],
+        network: Any = None,
+        transforms: Sequence[Transform] = (),
+        activation: Any = None,
     ) -> "Policy":
-        if data["architecture"]["network"] != (network is not None):
-            raise TrimtabError(
-                "This policy uses your own network: pass the same function again, as network=..., in Python."
-                if network is None
-                else "This policy uses the default network: leave network= out."
-            )
+        architecture = Architecture.from_data(data["architecture"], network=network, activation=activation)
+        if architecture.critic != data["architecture"]["critic"]:
+            weights = {k: v for k, v in data["weights"].items() if not k.startswith(CRITIC)}
+            data = data | {"weights": weights} | ({"witness": None} if architecture.memory else {})
         unused = list(transforms)
 
         def rebuild(entry: dict[str, Any]) -> Transform:
@@ -298,7 +334,7 @@ class Policy(nn.Module):
             policy = cls(
                 space_from_data(data["observation_space"]),
                 space_from_data(data["action_space"]),
-                Architecture(**data["architecture"] | {"network": network}),
+                architecture,
                 [rebuild(entry) for entry in data["transforms"]],
                 data["mask_source"],
             )
@@ -318,6 +354,19 @@ class Policy(nn.Module):
     def export_onnx(self, path: str | Path) -> None:
         """Write one ONNX file from raw observations to deterministic actions, checked against this policy."""
         export_onnx(self, Path(path))
+
+
+def _private(fields: dict[str, Any], architecture: Architecture) -> list[str]:
+    """The leaves that `critic_fields` names, by themselves or by what they are nested in."""
+    private = []
+    for wanted in architecture.critic_fields:
+        if not (found := [name for name in fields if f"{name}/".startswith(f"{wanted}/")]):
+            hint = did_you_mean(wanted, fields) or f" It has: {', '.join(fields)}."
+            raise TrimtabError(f"critic_fields names '{wanted}', which the observation lacks.{hint}")
+        private += found
+    if set(private) == set(fields) or any("action_mask" in name.split("/") for name in private):
+        raise TrimtabError("critic_fields must leave the actor a field to see, and its action_mask.")
+    return [name for name in fields if name in private]
 
 
 def load_weights(module: nn.Module, weights: dict[str, Any]) -> None:

@@ -307,6 +307,7 @@ class Flatten(Transform):
     def __init__(self, keep: str | Iterable[str] = ()) -> None:
         super().__init__()
         self.keep = names(keep) or []
+        self.private: list[str] = []  # The critics' own fields, which stay apart too.
 
     def arguments(self) -> dict[str, Any]:
         return {"keep": self.keep}
@@ -323,11 +324,11 @@ class Flatten(Transform):
         self.elements = {name: math.prod(space.shape or ()) for name, space in flat.items()}
         self.images = [name for name in fields if name not in flat]
         joined = "vector"
-        while joined in self.keep + self.images:
+        while joined in self.keep + self.private + self.images:
             joined += "_"
         self.groups: dict[str, list[str]] = {}
         for name in flat:
-            self.groups.setdefault(name if name in self.keep else joined, []).append(name)
+            self.groups.setdefault(name if name in self.keep + self.private else joined, []).append(name)
         sizes = self.elements | {name: one_hot.size for name, one_hot in self.one_hot.items()}
         pictures = {name: fields[name] for name in self.images}
         self.wide = [

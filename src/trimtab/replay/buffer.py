@@ -11,8 +11,7 @@ from gymnasium import spaces
 
 from trimtab.errors import TrimtabError, did_you_mean
 from trimtab.replay import segments
-from trimtab.replay.core import Replay
-from trimtab.replay.ring import Batch, Ring
+from trimtab.replay.ring import Ring, Transitions
 from trimtab.replay.samplers import (
     SAMPLERS,
     Prioritized,
@@ -22,6 +21,7 @@ from trimtab.replay.samplers import (
     check_count,
     check_fraction,
 )
+from trimtab.replay.store import Store
 from trimtab.seeding import stream
 from trimtab.spaces.batches import space_from_data, space_to_data
 from trimtab.spaces.layout import Arrays, Layout
@@ -74,7 +74,7 @@ class ReplayBuffer:
             None if memmap_dir is None else Path(memmap_dir).expanduser(),
         )
         self.sampler = sampler or Uniform()
-        self._replay = Replay(self._ring, self.sampler, gamma, n_step)
+        self._replay = Store(self._ring, self.sampler, gamma, n_step)
         self._rng = stream(seed, "replay")
 
     def __len__(self) -> int:
@@ -197,7 +197,7 @@ class ReplayBuffer:
                     "Leave out frame_stack to store it whole."
                 )
 
-    def sample(self, batch_size: int) -> Batch:
+    def sample(self, batch_size: int) -> Transitions:
         """New arrays [batch_size, ...], nested like the spaces; with `Slices`, [batch_size, length, ...]."""
         size = check_count("batch_size", batch_size)
         length = self.sampler.length if isinstance(self.sampler, Slices) else None
@@ -252,7 +252,7 @@ class ReplayBuffer:
             "replay": state,
         }
         save_tree(folder / _INDEX, saved)
-        listed = set(Replay.files(state))
+        listed = set(state["files"])
         for path in folder.iterdir():
             if segments.NAME.fullmatch(path.name) and path.name not in listed:
                 path.unlink()

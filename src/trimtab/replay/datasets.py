@@ -13,7 +13,7 @@ import numpy as np
 from gymnasium import spaces
 
 from trimtab.envs.interface import Interface
-from trimtab.envs.masks import MASK
+from trimtab.envs.masks import MASK, MaskSource, mask_leaves
 from trimtab.errors import TrimtabError, did_you_mean, import_extra, notify
 from trimtab.replay.columns import inferred_space, read_column, read_fields, read_masks
 from trimtab.spaces.layout import Arrays, Layout
@@ -55,6 +55,14 @@ class Dataset:
     def rows(self) -> np.ndarray:
         """Where each step's observation is. Its successor is in the next row."""
         return _rows(self.last)
+
+    def interface(self) -> Interface:
+        """What an environment of this data would have."""
+        leaves = Layout(self.action_space, "action").leaves.values()
+        source: MaskSource | None = "info" if MASK in self.observations else None
+        source = "observation" if mask_leaves(Layout(self.observation_space)) else source
+        chooses = not all(isinstance(leaf.space, spaces.Box) for leaf in leaves)
+        return Interface(self.observation_space, self.action_space, source if chooses else None)
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()

@@ -9,8 +9,11 @@ from trimtab.envs.masks import MASK, mask_from_observation, stuck
 from trimtab.errors import TrimtabError, notify
 from trimtab.policies.distributions import MASKED
 from trimtab.policies.joint import ActionDistribution
+from trimtab.policies.look_back import LookBack
 from trimtab.policies.policy import Policy
 from trimtab.replay.datasets import Dataset
+from trimtab.replay.ring import Transitions
+from trimtab.spaces.layout import Arrays
 
 CHUNK = 4096
 
@@ -18,19 +21,48 @@ CHUNK = 4096
 class Recorded:
     """`inputs` are the policy's, a row for each observation; `samples` are its form of each step's action."""
 
-    def __init__(self, dataset: Dataset, policy: Policy) -> None:
-        self.dataset, self.policy = dataset, policy
-        self.rows = torch.from_numpy(dataset.rows)
-        self.samples = policy.from_actions(self._actions()).cpu()
-        observations = {name: array for name, array in dataset.observations.items() if name != MASK}
-        # A tensor cannot share a read-only or reversed array.
-        self.inputs = {
-            name: torch.from_numpy(np.require(a, None, ["C", "W"])) for name, a in observations.items()
-        }
+    def __init__(self, dataset: Dataset, policy: Policy, with_rewards: bool, scale_rewards: bool) -> None:
+        self.dataset, self.policy, self.rows = dataset, policy, dataset.rows
+        self.samples = policy.from_actions(self._actions()).cpu().numpy()
+        self.inputs = {name: array for name, array in dataset.observations.items() if name != MASK}
         if policy.transforms.history:
             self.inputs = self._looking_back()
         if policy.mask_source:
             self.inputs[MASK] = self._masks()
+        self.usable = np.flatnonzero(dataset.complete | (not with_rewards))
+        self.rewards = self._rewards(scale_rewards) if with_rewards else None
+
+    def _rewards(self, scaled: bool) -> np.ndarray:
+        rewards = self.dataset.rewards
+        if rewards is None:
+            raise TrimtabError(
+                "This algorithm needs a data set with 'rewards' and 'terminated'. BC needs neither."
+            )
+        if not len(self.usable):
+            raise TrimtabError(
+                "This algorithm needs each step's successor: give the data set 'next_observations'."
+            )
+        if left_out := len(rewards) - len(self.usable):
+            notify(f"{left_out:,} truncated steps are left out, as the data set has no 'next_observations'.")
+        return rewards / (np.sqrt(np.mean(rewards.astype(np.float64) ** 2)) or 1) if scaled else rewards
+
+    def sample(self, rng: np.random.Generator, batch: Transitions, gamma: float) -> None:
+        batch.indices[:] = self.usable[rng.integers(len(self.usable), size=len(batch.indices))]
+        self.gather(batch, gamma)
+
+    def gather(self, batch: Transitions, gamma: float) -> None:
+        """Fill the batch with the steps at `batch.indices`."""
+        steps, rows = batch.indices, self.rows[batch.indices]
+        batch.actions["sample"][:] = self.samples[steps]
+        for name, column in self.inputs.items():
+            batch.observations[name][:] = column[rows]
+            if self.rewards is not None:
+                batch.next_observations[name][:] = column[rows + 1]
+        if self.rewards is not None:
+            batch.rewards[:], batch.discounts[:] = (
+                self.rewards[steps],
+                gamma * ~self.dataset.terminated[steps],
+            )
 
     def _actions(self) -> dict[str, Tensor]:
         actions = dict(self.dataset.actions)
@@ -47,7 +79,7 @@ class Recorded:
             name: torch.tensor(array.copy(), device=self.policy.device) for name, array in actions.items()
         }
 
-    def _looking_back(self) -> dict[str, Tensor]:
+    def _looking_back(self) -> Arrays:
         """Apply the transforms that have a memory, to all episodes side by side."""
         dataset, policy = self.dataset, self.policy
         if not dataset.ordered:
@@ -55,33 +87,27 @@ class Recorded:
                 f"{type(policy.transforms.history[0]).__name__} needs episodes in order, but some of the "
                 "data set's next_observations differ from the next row, though no episode ends there."
             )
-        ends = torch.from_numpy(np.flatnonzero(dataset.last) + 1)
-        starts = torch.cat([ends.new_zeros(1), ends[:-1]])
-        lengths, first_rows = ends - starts, self.rows[starts]
-        actions = policy.distribution.encode(self.samples.to(policy.device)).cpu()
         if dataset.rewards is None and policy.transforms.find("PreviousReward"):
             raise TrimtabError("PreviousReward needs a data set with 'rewards'.")
-        rewards = torch.zeros(len(actions)) if dataset.rewards is None else torch.from_numpy(dataset.rewards)
-
-        past = {name: torch.from_numpy(zeros) for name, zeros in policy.initial_state(len(ends)).items()}
+        rewards = np.zeros(len(self.rows)) if dataset.rewards is None else dataset.rewards
+        ends = np.flatnonzero(dataset.last) + 1
+        starts, past = np.concatenate([[0], ends[:-1]]), LookBack(policy, len(ends))
         inputs = {
-            name: torch.from_numpy(np.zeros((len(actions) + len(ends), *(space.shape or ())), space.dtype))
+            name: np.zeros((len(self.rows) + len(ends), *(space.shape or ())), space.dtype)
             for name, space in policy.transforms.stored_spaces.items()
         }
-        for t in range(int(lengths.max()) + 1):
-            going = lengths >= t
-            starts, lengths, first_rows = starts[going], lengths[going], first_rows[going]
-            past = {name: value[going] for name, value in past.items()}
-            if t:
-                past["#action"] = actions[starts + t - 1]
-            raw = {name: value[first_rows + t] for name, value in self.inputs.items()}
-            fields, present = policy.transforms.remember(raw, past, rewards[starts + max(t - 1, 0)])
-            past |= present
-            for name, value in fields.items():
-                inputs[name].numpy()[first_rows.numpy() + t] = value.numpy()  # PyTorch lacks some dtypes.
+        for t in range((ends - starts).max() + 1):
+            going = np.flatnonzero(ends - starts >= t)
+            rows, steps = self.rows[starts[going]] + t, starts[going] + t - 1
+            raw = {name: array[rows] for name, array in self.inputs.items()}
+            seen = (
+                past.advance(raw, self.samples[steps], rewards[steps], going) if t else past.start(raw, going)
+            )
+            for name, array in seen.items():
+                inputs[name][rows] = array
         return inputs
 
-    def _masks(self) -> Tensor:
+    def _masks(self) -> np.ndarray:
         dataset, policy = self.dataset, self.policy
         size, choices = policy.distribution.mask_size, policy.distribution.choice_sizes()
         if policy.mask_source == "observation":
@@ -97,17 +123,18 @@ class Recorded:
         plain = ActionDistribution(policy.transforms.action_spaces)
         for start in range(0, len(self.rows), CHUNK):
             steps = slice(start, start + CHUNK)
-            samples, legal = self.samples[steps], torch.from_numpy(masks)[self.rows[steps]]
+            samples, legal = torch.from_numpy(self.samples[steps]), torch.from_numpy(masks[self.rows[steps]])
             outputs = plain.masked(torch.zeros(len(samples), plain.output_size), legal)
             illegal = (plain.log_prob(outputs, samples) <= MASKED / 2).numpy() | stuck(legal.numpy(), choices)
             if illegal.any():
                 raise TrimtabError(f"The data set's action in row {start + illegal.argmax()} is masked out.")
         masks[stuck(masks, choices)] = True  # After an episode's end, no action need be legal.
-        return torch.from_numpy(masks)
+        return masks
 
     def fit_statistics(self) -> None:
         """Show every step's observation to the transforms that keep statistics."""
         transforms = self.policy.transforms.eval()
-        for rows in self.rows.split(CHUNK) if transforms.stateful else ():
-            chunk = {name: value[rows].to(self.policy.device) for name, value in self.inputs.items()}
+        for start in range(0, len(self.rows), CHUNK) if transforms.stateful else ():
+            rows = self.rows[start : start + CHUNK]
+            chunk = {k: torch.from_numpy(v[rows]).to(self.policy.device) for k, v in self.inputs.items()}
             transforms.merge(transforms.summarize(chunk))

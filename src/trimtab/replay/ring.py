@@ -29,7 +29,7 @@ class Shaped(Protocol):
 
 
 @dataclass
-class Batch:
+class Transitions:
     """Sampled transitions. The target of a value is `rewards + discounts * V(next_observations)`."""
 
     observations: Any
@@ -47,7 +47,7 @@ class Batch:
     indices: np.ndarray
     """step number * num_envs + environment. An index is never reused."""
 
-    def map(self, function: Callable[[np.ndarray], Any]) -> "Batch":
+    def map(self, function: Callable[[np.ndarray], Any]) -> "Transitions":
         """A batch with the function applied to every array, such as `batch.map(torch.as_tensor)`."""
 
         def apply(node: Any) -> Any:
@@ -55,7 +55,7 @@ class Batch:
                 return {key: apply(value) for key, value in node.items()}
             return tuple(map(apply, node)) if isinstance(node, tuple) else function(node)
 
-        return Batch(**apply(vars(self)))
+        return Transitions(**apply(vars(self)))
 
 
 class Ring:
@@ -219,7 +219,7 @@ class Ring:
     def clear(self) -> None:
         self.marks[:] = self.counts[:] = self._free[:2] = 0
 
-    def allocate(self, size: int) -> Batch:
+    def allocate(self, size: int) -> Transitions:
         """Arrays for `gather` to fill, with observations and actions by leaf name."""
         # One block for observations and successors, padded so that both halves stay aligned. Freeing two
         # blocks of a size makes glibc return their pages, and the faults then triple the cost of a sample.
@@ -227,7 +227,7 @@ class Ring:
             name: np.empty((2, size + -size % 16, *leaf.shape), leaf.dtype)
             for name, leaf in self.observation_leaves.items()
         }
-        return Batch(
+        return Transitions(
             observations={name: pair[0, :size] for name, pair in pairs.items()},
             actions={
                 name: np.empty((size, *leaf.shape), leaf.dtype) for name, leaf in self.action_leaves.items()
@@ -241,7 +241,7 @@ class Ring:
             indices=np.zeros(size, np.int64),
         )
 
-    def gather(self, batch: Batch, gamma: float, n_step: int = 1) -> None:
+    def gather(self, batch: Transitions, gamma: float, n_step: int = 1) -> None:
         """Fill the batch with the transitions that start at `batch.indices`."""
         found = np.empty((5, len(batch.indices)), np.int64)
         ends = kernels.follow(

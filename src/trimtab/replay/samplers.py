@@ -8,7 +8,7 @@ import numpy as np
 from trimtab.errors import TrimtabError
 from trimtab.functional.sum_tree import SumTree
 from trimtab.replay import kernels
-from trimtab.replay.ring import Batch, Ring
+from trimtab.replay.ring import Ring, Transitions
 
 
 def check_count(name: str, value: Any) -> int:
@@ -31,7 +31,7 @@ class Sampler:
             raise TrimtabError(f"This {type(self).__name__} sampler serves another buffer. Make a new one.")
         self.ring = ring
 
-    def choose(self, rng: np.random.Generator, batch: Batch) -> None:
+    def choose(self, rng: np.random.Generator, batch: Transitions) -> None:
         """Fill `batch.indices`, and `batch.weights` if they are not 1. The ring is not empty."""
         raise NotImplementedError
 
@@ -54,7 +54,7 @@ class Sampler:
 class Uniform(Sampler):
     """Every step is equally likely, with replacement."""
 
-    def choose(self, rng: np.random.Generator, batch: Batch) -> None:
+    def choose(self, rng: np.random.Generator, batch: Transitions) -> None:
         self._draw(rng, batch.indices)
 
 
@@ -67,7 +67,7 @@ class WithoutReplacement(Sampler):
     def __init__(self) -> None:
         self._waiting = np.empty(0, np.int64)
 
-    def choose(self, rng: np.random.Generator, batch: Batch) -> None:
+    def choose(self, rng: np.random.Generator, batch: Transitions) -> None:
         size = len(batch.indices)
         if size > len(self.ring):
             raise TrimtabError(
@@ -96,7 +96,7 @@ class Slices(Sampler):
     def __init__(self, length: int) -> None:
         self.length = check_count("length", length)
 
-    def choose(self, rng: np.random.Generator, batch: Batch) -> None:
+    def choose(self, rng: np.random.Generator, batch: Transitions) -> None:
         wanted = len(batch.indices) // self.length
         # Guessing costs the same at any capacity; the full search is for when whole runs are rare.
         guesses = np.empty(16 * wanted + 64, np.int64)
@@ -142,7 +142,7 @@ class Prioritized(Sampler):
     def added(self, indices: np.ndarray) -> None:
         self._tree.set(indices % self._tree.capacity, np.full(len(indices), self._tree.maximum or 1.0))
 
-    def choose(self, rng: np.random.Generator, batch: Batch) -> None:
+    def choose(self, rng: np.random.Generator, batch: Transitions) -> None:
         tree, ring = self._tree, self.ring
         slots = tree.find(rng.random(len(batch.indices)) * tree.total)
         envs = slots % ring.num_envs

@@ -58,6 +58,9 @@ def changes(old: Mapping[str, Any], new: Mapping[str, Any], free: Collection[str
         values = before.get(key, "not set"), after.get(key, "not set")
         if _text(values[0]) == _text(values[1]):
             continue
+        # A class may move between a script and a module. Its facts are still checked.
+        if key == "algorithm.name" and len({str(v).strip(">").split(":")[-1].strip() for v in values}) == 1:
+            continue
         # Where only a part of the value counts, its facts decide.
         described = ("." in key and key != "algorithm.name") or (key == "env" and all(map(is_marker, values)))
         if described and any(_within(p, [key]) for p in (*state, *ignored)):

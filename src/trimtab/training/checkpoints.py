@@ -14,11 +14,12 @@ import numpy as np
 import torch
 
 import trimtab
-from trimtab.algorithms.base import Learner
+from trimtab.compute.attributes import load_attributes
 from trimtab.compute.step import Compute
 from trimtab.errors import TrimtabError, notify
-from trimtab.policies.policy import Policy, load_weights
-from trimtab.spaces.batches import space_from_data
+from trimtab.kit.saving import LearnerState
+from trimtab.policies.policy import CRITIC, Policy, load_weights
+from trimtab.spaces.batches import space_from_data, space_to_data
 from trimtab.storage import DamagedFile, check_storable, load_tree, save_tree
 from trimtab.training.changes import Record, has_facts, listed, refuse_changes
 from trimtab.training.config import RunConfig
@@ -48,12 +49,12 @@ class Checkpoints:
         folder: RunFolder,
         record: Record,
         progress: Progress,
-        learner: Learner,
+        state: LearnerState,
         compute: Compute,
         parts: Mapping[str, Part],
     ) -> None:
         self.folder, self.record, self.progress = folder, record, progress
-        self.learner, self.compute, self.parts = learner, compute, parts
+        self.state, self.learner, self.compute, self.parts = state, state.learner, compute, parts
         self.best = -math.inf
         self.saved_at = monotonic()
 
@@ -96,7 +97,7 @@ class Checkpoints:
             "seconds": progress.seconds,
             "best": self.best,
             "policy": self.learner.policy.to_data(),
-            "learner": self.learner.save(self.folder.replay),
+            "learner": self.state.save(self.folder.replay),
         }
         self.folder.save(progress.iteration, state, progress.config.keep_checkpoints)
         if learnt:
@@ -118,8 +119,8 @@ class Checkpoints:
         progress, config, policy = self.progress, self.progress.config, self.learner.policy
         doubts = refuse_changes(state["config"], self.record.to_dict(config))
         _require_spaces(policy, state["policy"])
-        load_weights(policy, state["policy"]["weights"])
-        self.learner.load(state["learner"], self.folder.replay)  # Last of what can prove damaged.
+        alike = policy.restore(state["policy"])
+        self.state.load(state["learner"], self.folder.replay)  # Last of what can prove damaged.
 
         differences = [
             f"{name} was {old}" for name, old in state["versions"].items() if old != _versions()[name]
@@ -133,13 +134,14 @@ class Checkpoints:
             differences.append("it was compiled")
         elif same_device:
             self.compute.paths.update(state["paths"])
+        if not alike:
+            differences.append("the policy had a hook, a layer or a value that was not stored")
         if self.learner.max_lag:
             differences.append(f"with max_lag={self.learner.max_lag}, rollouts made ahead are made again")
 
         progress.iteration, progress.seconds, self.best = state["iteration"], state["seconds"], state["best"]
         if config.steps is None and isinstance(budget := state["config"]["steps"], int):
             progress.config = config.replace(steps=budget)
-        policy.exploration = state["policy"]["exploration"]
         if has_facts(state["config"]):  # They were compared above, by facts that tell state from settings.
             state["training"]["env_args"] = self.record.arguments
         for name, part in self.parts.items():
@@ -161,16 +163,18 @@ def start_from(path: str, policy: Policy) -> None:
             shown = "distribution" if name == "continuous" else name
             raise TrimtabError(f"initial_weights has {shown} {old[name]}, but this run has {new[name]}.")
     # A critic that only one of them has is left out, or starts afresh.
-    critic = ("network.critic.", "network.value.")
     weights = {
-        k: v for k, v in stored["weights"].items() if k in present["weights"] or not k.startswith(critic)
+        k: v for k, v in stored["weights"].items() if k in present["weights"] or not k.startswith(CRITIC)
     }
-    load_weights(policy, {k: v for k, v in present["weights"].items() if k.startswith(critic)} | weights)
+    load_weights(policy, {k: v for k, v in present["weights"].items() if k.startswith(CRITIC)} | weights)
+    load_attributes(policy, stored["attributes"])
 
 
 def _require_spaces(policy: Policy, data: dict[str, Any]) -> None:
     for name in ("observation_space", "action_space"):
-        if (stored := space_from_data(data[name])) != (present := space_from_data(policy.to_data()[name])):
+        if (stored := space_from_data(data[name])) != (
+            present := space_from_data(space_to_data(getattr(policy, name)))
+        ):
             raise TrimtabError(f"The stored run's {name} is {stored}, but this environment's is {present}.")
 
 

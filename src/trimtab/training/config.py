@@ -13,11 +13,11 @@ import gymnasium as gym
 import numpy as np
 from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from trimtab.algorithms.base import Algorithm
-from trimtab.algorithms.registry import ALGORITHMS, algorithm_class
+from trimtab.algorithms.registry import algorithm_class, algorithm_name
 from trimtab.envs.making import imported
 from trimtab.envs.task import Task
 from trimtab.errors import TrimtabError, did_you_mean
+from trimtab.kit.settings import Algorithm
 from trimtab.metrics.writers import CsvWriter, TensorBoardWriter
 from trimtab.policies.pipeline import transform_from_data, transform_to_data
 from trimtab.settings import DEEPEST, Settings, require_shallow
@@ -70,7 +70,8 @@ class RunConfig(Settings):
     env: Any = None
     """A Gymnasium id or "module:function"; in Python, the `task` argument."""
     dataset: Any = None
-    """For BC, CQL and IQL: a Minari data set, id or folder, a dict of arrays, or an .npz file."""
+    """To learn from offline, or to replay beside what is collected: a Minari data set, id or folder, a dict
+    of arrays, or an .npz file."""
     steps: PositiveInt | None = None
     """The budget in environment steps (offline, in updates); in Python, the argument of `fit`."""
     seed: NonNegativeInt = Field(default=0, lt=2**63)
@@ -154,15 +155,14 @@ class RunConfig(Settings):
     def to_dict(self) -> dict[str, Any]:
         """Every setting as TOML values, with a marker and facts for each part that exists only in Python."""
         kind = type(self.algorithm)
-        name = kind.__name__.lower()
-        built_in = name in ALGORITHMS and kind is algorithm_class(name)
-        settings = self.algorithm.model_dump(exclude={"network"}) | {"network": self.algorithm.network}
+        name = algorithm_name(kind)
+        settings = self.algorithm.model_dump()
         env, arguments = self.env, self.env_args
         if isinstance(env, Task) and env.name and env.replayable and not env.splits:
             arguments, env = env.env_args, env.name
         values = {key: getattr(self, key) for key in type(self).model_fields} | {
             "env": f"<python: Task {env.label}>" if isinstance(env, Task) else env,
-            "algorithm": {"name": name if built_in else marker(kind)} | settings,
+            "algorithm": {"name": name} | settings,
             "dataset": marker(self.dataset) if isinstance(self.dataset, Mapping) else self.dataset,
             "env_args": env_args.encode(arguments),
             "transforms": [_marked(transform_to_data(transform)) for transform in self.transforms],
@@ -181,7 +181,7 @@ class RunConfig(Settings):
         objects |= {
             f"env_args.{k}": v for k, v in arguments.items() if _has_marker(table["env_args"][str(k)])
         }
-        objects |= {"algorithm.name": None if built_in else kind}
+        objects |= {"algorithm.name": kind if ":" in name else None}
         for key, value in self.algorithm:
             if key not in table["algorithm"] or _has_marker(table["algorithm"][key]):
                 objects[f"algorithm.{key}"] = value
@@ -201,7 +201,7 @@ def _registered(name: str) -> Any:
     if module and (found := imported(name)) is not None:
         return found
     spec = gym.registry.get(attribute)
-    maker = spec and spec.entry_point
+    maker: Any = spec and spec.entry_point
     if isinstance(maker, str):
         module, _, attribute = maker.partition(":")
         if module.partition(".")[0] in ("gymnasium", "trimtab", "ale_py"):

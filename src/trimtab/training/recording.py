@@ -11,6 +11,7 @@ import gymnasium as gym
 import numpy as np
 
 from trimtab.collect.episodes import Player
+from trimtab.envs.factory import plain_env
 from trimtab.envs.interface import Interface, Reader, reset, unpack_step
 from trimtab.envs.masks import MASK
 from trimtab.envs.task import Task, as_task
@@ -71,10 +72,8 @@ def record_dataset(
 
 
 def _describe(task: Task, options: dict[str, Any] | None) -> tuple[Interface, Any]:
-    env = task.make()
+    env = plain_env(task, "record_dataset needs a plain Env, not a VectorEnv.")
     try:
-        if not isinstance(env, gym.Env):
-            raise TrimtabError("record_dataset needs a plain Env, not a VectorEnv.")
         for name, leaf in Layout(env.observation_space).leaves.items():
             if isinstance(leaf.space, NonTensor):
                 raise TrimtabError(f"Minari cannot store the NonTensor field '{name}'. Make it a Text.")

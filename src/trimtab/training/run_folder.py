@@ -11,7 +11,7 @@ import filelock
 import torch
 
 from trimtab.errors import TrimtabError, notify
-from trimtab.policies.networks import NetworkFactory
+from trimtab.policies.architecture import NetworkFactory
 from trimtab.policies.policy import Policy
 from trimtab.policies.transforms import Transform
 from trimtab.storage import PARTIAL_SUFFIX, DamagedFile, load_tree, save_tree
@@ -136,7 +136,7 @@ class RunFolder:
 
 
 def _without_replay(state: dict[str, Any]) -> dict[str, Any]:
-    return state | {"learner": state["learner"] | {"replay": None}}
+    return state | {"learner": state["learner"] | {"files": None}}
 
 
 def stored_policy(path: str | Path, checkpoint: str | int = "last") -> dict[str, Any]:
@@ -172,12 +172,12 @@ def stored_policy(path: str | Path, checkpoint: str | int = "last") -> dict[str,
     return first_intact(candidates, policy_of)[0]
 
 
-def stored_transforms(run_dir: Path | None, initial_weights: str | None) -> list[dict[str, Any]]:
-    """Those of the policy whose weights a run is about to take, if it takes any."""
+def policy_to_take(run_dir: Path | None, initial_weights: str | None) -> dict[str, Any] | None:
+    """The data of the policy whose weights a run is about to take, if it takes any."""
     for path in checkpoints(run_dir).values() if run_dir else ():
         with suppress(DamagedFile):  # The restore that follows reports it.
-            return load_tree(path)["policy"]["transforms"]
-    return stored_policy(initial_weights)["transforms"] if initial_weights else []
+            return load_tree(path)["policy"]
+    return stored_policy(initial_weights) if initial_weights else None
 
 
 def usable_device(name: str | torch.device) -> torch.device:
@@ -194,10 +194,12 @@ def load_policy(
     device: str | torch.device = "cpu",
     network: NetworkFactory | None = None,
     transforms: Sequence[Transform] = (),
+    activation: Any = None,
 ) -> Policy:
     """The policy in a run folder or a policy file. It needs no environment.
 
-    `checkpoint` is "last", "best" or an iteration. Your own `network` and `transforms` are not stored,
-    so pass them again.
+    `checkpoint` is "last", "best" or an iteration. Your own `network`, `transforms` and `activation` are
+    not stored, so pass them again.
     """
-    return Policy.from_data(stored_policy(path, checkpoint), network, transforms).to(usable_device(device))
+    policy = Policy.from_data(stored_policy(path, checkpoint), network, transforms, activation)
+    return policy.to(usable_device(device))

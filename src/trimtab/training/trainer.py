@@ -11,16 +11,14 @@ from typing import Any, Literal, Self
 
 import torch
 
-from trimtab.algorithms.base import Algorithm
-from trimtab.algorithms.offline import Offline
 from trimtab.collect.episodes import STEP_CAP
 from trimtab.compute.scope import torch_scope
 from trimtab.compute.step import Compute
-from trimtab.envs.rollout import Rollout
+from trimtab.data.rollout import Rollout
 from trimtab.envs.task import Task, as_task
 from trimtab.errors import TrimtabError, notify, printable
+from trimtab.kit.settings import Algorithm, Offline
 from trimtab.metrics.metrics import Metrics
-from trimtab.policies.pipeline import keeping_layout
 from trimtab.policies.policy import Policy
 from trimtab.seeding import derive_seed
 from trimtab.training.callbacks import HOOKS, Callback, CallbackStates, EarlyStopping, overrides
@@ -29,10 +27,9 @@ from trimtab.training.checkpoints import Checkpoints, Progress, start_from
 from trimtab.training.config import RunConfig
 from trimtab.training.evaluation import Report, run_evaluation
 from trimtab.training.interrupts import Interrupts
-from trimtab.training.offline import OfflineTraining
-from trimtab.training.online import OnlineTraining
+from trimtab.training.loop import Training
 from trimtab.training.outputs import Outputs
-from trimtab.training.run_folder import RunFolder, stored_transforms, usable_device
+from trimtab.training.run_folder import RunFolder, usable_device
 
 
 class Trainer:
@@ -85,8 +82,12 @@ class Trainer:
         )
         for callback in config.callbacks:
             _check_callback(callback)
-        self._offline = isinstance(algorithm, Offline) or config.dataset is not None
-        self._task = None if self._offline and task is None else as_task(task, config.env_args)
+        self._offline = isinstance(algorithm, Offline)
+        self._task = (
+            None
+            if (self._offline or config.dataset is not None) and task is None
+            else as_task(task, config.env_args)
+        )
         if config.fast_dev_run and self._task:
             self._task = self._task.first(config.fast_dev_run)
             can_validate = "val" in self.task.splits or not self.task.splits
@@ -110,25 +111,18 @@ class Trainer:
                 resources.callback(folder.close)
             reused = self._callbacks.claim()
             record = folder and Record(config, self._task)  # Before any of the user's objects is called.
-            stored = stored_transforms(self.run_dir, config.initial_weights)
-            building = config.replace(transforms=keeping_layout(config.transforms, stored))
             with self._scope("build"):
-                shared = (self._compute, self.metrics, self.run_dir)
-                self._training = (
-                    OfflineTraining(building, self._task, *shared)
-                    if self._offline
-                    else OnlineTraining(building, self.task, *shared)
-                )
-            resources.callback(self._training.close)
+                self._training = Training(config, self._task, self._compute, self.metrics, self.run_dir)
+            resources.callback(self._training.source.close)
             self.config = config.replace(num_envs=self._training.num_envs)
             self._outputs = Outputs(config.writers, self.run_dir, config.progress)
             resources.callback(self._outputs.close)
             if folder and record:
-                if isinstance(self._training, OfflineTraining):
-                    record.facts["dataset"] = f"#{self._training.fingerprint:.12}"
+                if config.dataset is not None:
+                    record.facts["dataset"] = f"#{self._training.inputs['dataset']:.12}"
                 parts: dict[str, Any] = {"training": self._training, "metrics": self.metrics}
                 parts |= {"callbacks": self._callbacks, "writers": self._outputs}
-                learner = self._training.learner
+                learner = self._training.state
                 self._checkpoints = Checkpoints(folder, record, self._progress, learner, self._compute, parts)
             if not (self._checkpoints and self._checkpoints.restore()):
                 if config.initial_weights:
@@ -176,16 +170,16 @@ class Trainer:
 
     @property
     def steps(self) -> int:
-        return self._training.steps
+        return self._training.source.steps
 
     @property
     def episodes(self) -> int:
-        return self._training.episodes
+        return self._training.source.episodes
 
     @property
     def rollout(self) -> Rollout | None:
         """The latest iteration's data. Its arrays are reused."""
-        return self._training.rollout
+        return self._training.source.rollout
 
     def fit(self, steps: int | None = None, *, iterations: int | None = None) -> Self:
         """Train until the run's total reaches the budget, ending on an iteration boundary.
@@ -285,7 +279,9 @@ class Trainer:
 
     def _evaluate(self, split: str | None, episodes: int | None, **plan: Any) -> Report:
         num_envs = self._training.num_envs // self.config.workers
-        return run_evaluation(self._training.evaluate, self.task, split, episodes, num_envs=num_envs, **plan)
+        return run_evaluation(
+            self._training.source.evaluate, self.task, split, episodes, num_envs=num_envs, **plan
+        )
 
     @contextmanager
     def _in_stage(self, stage: Literal["train", "val", "test"], hook: str) -> Iterator[None]:

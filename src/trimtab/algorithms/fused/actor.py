@@ -12,8 +12,8 @@ from trimtab.algorithms.fused.mlp import CHUNK, INPUTS, WIDTH, forward
 from trimtab.algorithms.fused.packing import Packed, covers
 from trimtab.collect.actor import Exploration, TorchActor
 from trimtab.compute.step import Compute, Tensors
+from trimtab.data.rollout import Rollout
 from trimtab.envs.masks import MASK
-from trimtab.envs.rollout import Rollout
 from trimtab.functional.jit import kernel, subroutine
 from trimtab.policies.distributions import MASKED
 from trimtab.policies.policy import Policy

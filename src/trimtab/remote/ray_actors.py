@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from trimtab.collect.host import Host
-from trimtab.collect.link import Link, WorkerLost
-from trimtab.collect.ray_session import connect
 from trimtab.errors import TrimtabError, notify
+from trimtab.remote.host import Host
+from trimtab.remote.link import Link, WorkerLost
+from trimtab.remote.ray_session import connect
 
 
 def ray_launcher(address: str | None, resources: dict[str, float], workers: int) -> Callable[[], Link]:

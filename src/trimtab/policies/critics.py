@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from trimtab.policies.networks import ACTIVATIONS, Features
+from trimtab.policies.networks import Features, require_modest
 from trimtab.policies.policy import Policy
 from trimtab.policies.transforms import Fields
 
@@ -32,29 +32,36 @@ class BatchedLinear(nn.Module):
 
 
 class Critics(nn.Module):
-    """`count` critics with the policy's layer widths, and none of its weights.
+    """`count` critics as the policy's architecture describes them, with none of its weights.
 
     Convolutions, or the user's `network`, are made once and shared by the ensemble; the action joins after
-    them. With `choices`, the critics take no action and give a value for each choice.
+    them. With `for_each_choice`, they take no action and give a value for each choice. With a `width`,
+    they give so many values for an action, such as quantiles.
     """
 
-    def __init__(self, policy: Policy, count: int, choices: int | None = None) -> None:
+    def __init__(self, policy: Policy, count: int, *, for_each_choice: bool = False, width: int = 1) -> None:
         super().__init__()
-        architecture = policy.architecture
-        self.features = Features(
-            policy.transforms.output_spaces, dataclasses.replace(architecture, hidden=())
-        )
-        inputs = self.features.size + (0 if choices else policy.distribution.encoded_size)
+        architecture, distribution = policy.architecture.of_critic(), policy.distribution
+        bare = dataclasses.replace(architecture, hidden=())
+        self.features = Features(policy.transforms.output_spaces, bare, policy.network.private)
+        inputs = self.features.size + (0 if for_each_choice else distribution.encoded_size)
         # Without a hidden layer, the best action could not depend on the observation.
-        widths = (inputs, *(architecture.hidden or (256,)), choices or 1)
+        widths = (
+            inputs,
+            *(architecture.hidden or (256,)),
+            distribution.output_size if for_each_choice else width,
+        )
+        require_modest(widths, count)
         self.layers = nn.ModuleList(BatchedLinear(count, *pair) for pair in pairwise(widths))
-        self.activation = ACTIVATIONS[architecture.activation]()
+        self.activations = nn.ModuleList(architecture.make_activation() for _ in widths[2:])
+        self.to(policy.device)
 
     def forward(self, fields: Fields, actions: Tensor | None = None, members: Members = None) -> Tensor:
-        """Values [count, B] of encoded actions, or [count, B, choices]."""
+        """Values [count, B] of encoded actions; or [count, B, width], or [count, B, choices]."""
         hidden = self.features(fields)
         if actions is not None:
             hidden = torch.cat([hidden, actions], -1)
-        for depth, layer in enumerate(self.layers):
-            hidden = layer(self.activation(hidden) if depth else hidden, members)
+        hidden = self.layers[0](hidden, members)
+        for depth, activation in enumerate(self.activations, 1):
+            hidden = self.layers[depth](activation(hidden), members)
         return hidden if actions is None else hidden.squeeze(-1)

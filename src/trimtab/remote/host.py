@@ -16,7 +16,7 @@ from trimtab.collect.episodes import Plan, Playing, play_by_step
 from trimtab.collect.worker import Harvest, Request, Worker, rehearse
 from trimtab.compute.scope import torch_scope
 from trimtab.compute.step import Compute, Mode
-from trimtab.envs.rollout import Rollout
+from trimtab.data.rollout import Rollout
 from trimtab.errors import TrimtabError
 from trimtab.policies.policy import UNSTORED
 

@@ -19,12 +19,12 @@ from contextlib import closing, suppress
 from time import monotonic
 from typing import Any, BinaryIO
 
-from trimtab.collect.link import WorkerLost
 from trimtab.errors import TrimtabError
+from trimtab.remote.link import WorkerLost
 
 _BOOT = (
     "import sys; given = sys.argv[1:5]; sys.path[:] = sys.argv[5:]; del sys.argv[1:]; "
-    "from trimtab.collect.processes import serve; serve(*map(int, given))"
+    "from trimtab.remote.processes import serve; serve(*map(int, given))"
 )
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 _SIZES = struct.Struct("3Q")
@@ -155,7 +155,7 @@ def serve(*descriptors: int) -> None:
         os.set_inheritable(descriptor, False)
     incoming, outgoing, memory, lifeline = descriptors
     _die_with_driver(lifeline)
-    from trimtab.collect.host import Host
+    from trimtab.remote.host import Host
 
     channel, host = Channel(incoming, outgoing, memory), Host()
     with suppress(BrokenPipeError):

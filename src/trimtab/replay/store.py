@@ -1,4 +1,4 @@
-"""Replay as the learners use it: a ring and its sampler, on plain arrays, with nothing checked twice."""
+"""A ring and its sampler, on plain arrays, with nothing checked twice."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,12 +8,12 @@ import numpy as np
 
 from trimtab.errors import TrimtabError
 from trimtab.replay import segments
-from trimtab.replay.ring import Batch, Ring
+from trimtab.replay.ring import Ring, Transitions
 from trimtab.replay.samplers import Sampler
 from trimtab.spaces.layout import Arrays
 
 
-class Replay:
+class Store:
     def __init__(self, ring: Ring, sampler: Sampler, gamma: float, n_step: int = 1) -> None:
         self.ring, self.sampler, self.gamma, self.n_step = ring, sampler, float(gamma), n_step
         sampler.attach(ring)
@@ -51,7 +51,7 @@ class Replay:
         in_mid_episode, slots = self.ring.open_ends()
         self.ring.cut(slots[np.isin(in_mid_episode, envs)])
 
-    def sample(self, rng: np.random.Generator, batch: Batch) -> None:
+    def sample(self, rng: np.random.Generator, batch: Transitions) -> None:
         """Fill a batch made by `ring.allocate`."""
         if self._empty:
             raise TrimtabError("The replay buffer is empty. Add steps before you sample.")
@@ -59,9 +59,10 @@ class Replay:
         self.ring.gather(batch, self.gamma, self.n_step)
 
     def save(self, folder: Path) -> dict[str, Any]:
-        """Write new steps into `folder`. The state returned needs the files named by `files(state)`."""
+        """Write new steps into `folder`. The state returned needs its "files"."""
         self._segments = segments.save(self.ring, self._segments, folder)
-        return {"segments": list(self._segments), "sampler": self.sampler.state_dict()}
+        files = [entry["name"] for entry in self._segments]
+        return {"segments": list(self._segments), "sampler": self.sampler.state_dict(), "files": files}
 
     def load(self, state: dict[str, Any], folder: Path) -> None:
         """Raises DamagedFile if a file is missing or damaged; another state can then be loaded."""
@@ -69,7 +70,3 @@ class Replay:
         segments.load(self.ring, state["segments"], folder)
         self.sampler.load_state_dict(state["sampler"])
         self._empty, self._segments = len(self.ring) == 0, list(state["segments"])
-
-    @staticmethod
-    def files(state: dict[str, Any]) -> list[str]:
-        return [entry["name"] for entry in state["segments"]]

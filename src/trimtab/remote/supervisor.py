@@ -15,9 +15,6 @@ from typing import Any
 import cloudpickle
 
 from trimtab.collect.episodes import Plan
-from trimtab.collect.host import Reply, expand
-from trimtab.collect.link import Link, WorkerLost
-from trimtab.collect.shipping import UserCode, pack
 from trimtab.collect.worker import Harvest, Request, WorkerSpec, rehearse
 from trimtab.compute.attributes import users_layers
 from trimtab.compute.step import Compute
@@ -25,6 +22,9 @@ from trimtab.compute.watch import Structure
 from trimtab.errors import TrimtabError, notify
 from trimtab.metrics.metrics import Metrics
 from trimtab.policies.policy import Policy
+from trimtab.remote.host import Reply, expand
+from trimtab.remote.link import Link, WorkerLost
+from trimtab.remote.shipping import UserCode, pack
 
 START_UP_SECONDS = 180.0
 CLOSING_SECONDS = 5.0

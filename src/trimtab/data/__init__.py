@@ -1,0 +1,3 @@
+"""What flows from acting to learning."""
+
+__all__: list[str] = []

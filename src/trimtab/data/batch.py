@@ -1,0 +1,76 @@
+"""A batch: what an update reads."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trimtab.errors import TrimtabError, did_you_mean
+
+
+class Batch(dict[str, Tensor]):
+    """Tensors with a row for each step, read by attribute. Flat inside, as a compiled step takes it."""
+
+    sample: Tensor
+    """[B, sample size]: the action as the policy's distribution drew it."""
+    reward: Tensor
+    discount: Tensor
+    """A value's target is reward + discount × the value at `next_inputs`. It is 0 after termination."""
+    weight: Tensor
+    """How much each row counts in `mean`."""
+
+    @classmethod
+    def of(cls, **columns: Tensor | Mapping[str, Tensor]) -> "Batch":
+        return cls().replace(**columns)
+
+    def replace(self, **columns: Tensor | Mapping[str, Tensor]) -> "Batch":
+        """A batch with further or other columns. `inputs` and `next_inputs` are dicts, by field."""
+        batch = Batch(self)
+        for name, column in columns.items():
+            if name in ("inputs", "next_inputs") and isinstance(column, Mapping):
+                batch.update({f"{name}/{field}": tensor for field, tensor in column.items()})
+            elif isinstance(column, Tensor) and not hasattr(Batch, name):
+                batch[name] = column
+            else:
+                raise TrimtabError(f"A batch's '{name}' must be a tensor, under a name that no method has.")
+        return batch
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"This batch has no '{name}'.{did_you_mean(name, self)}")
+        return self[name]
+
+    @property
+    def inputs(self) -> dict[str, Tensor]:
+        """What the policy reads at each step."""
+        return self._fields("inputs/")
+
+    @property
+    def next_inputs(self) -> dict[str, Tensor]:
+        """What it reads at the observation that the step really led to."""
+        return self._fields("next_inputs/")
+
+    def _fields(self, prefix: str) -> dict[str, Tensor]:
+        return {key.removeprefix(prefix): tensor for key, tensor in self.items() if key.startswith(prefix)}
+
+    def mean(self, values: Tensor) -> Tensor:
+        """Of values [B] or [critics, B]. It corrects for priorities, and skips padding and reset steps."""
+        if "valid" in self:  # Its weights sum to 1.
+            return self.weight.dot(values if values.ndim == 1 else values.mean(0))
+        return (self.weight * values).mean()
+
+    def gathered(self) -> "Batch":
+        """The minibatch that `rows` [sequence length, sequences] picks from a rollout; -1 pads."""
+        rows = self["rows"].flatten()
+        picked = rows.clamp(min=0)
+        batch = Batch({k: _rows(v, picked) if v.ndim else v for k, v in self.items() if k != "rows"})
+        counted = (batch.valid & (rows >= 0)).float()
+        weight = counted / counted.sum().clamp(min=1)
+        return batch.replace(weight=weight, ended=batch.ended.view_as(self["rows"]))
+
+
+def _rows(values: Tensor, rows: Tensor) -> Tensor:
+    """`index_select` is the quicker, but lacks the wider unsigned integers."""
+    lacking = values.dtype in (torch.uint16, torch.uint32, torch.uint64)
+    return values[rows] if lacking else values.index_select(0, rows)

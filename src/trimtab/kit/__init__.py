@@ -1,0 +1,44 @@
+"""What algorithms are written with, trimtab's own included. docs/adding-an-algorithm.md teaches it."""
+
+from trimtab.compute.optimizer import Target
+from trimtab.compute.schedules import Fraction, Scheduled
+from trimtab.data.batch import Batch
+from trimtab.data.rollout import Rollout
+from trimtab.errors import notify
+from trimtab.functional.losses import clipped_surrogate, expectile_loss, standardized, td_error
+from trimtab.kit.backlog import Backlog
+from trimtab.kit.context import Context
+from trimtab.kit.learner import Part
+from trimtab.kit.replay import Replay
+from trimtab.kit.rollouts import Rollouts
+from trimtab.kit.settings import MaximumEntropy, Offline, OffPolicy, OnPolicy, PolicyGradient, WithCritic
+from trimtab.kit.temperature import Temperature
+from trimtab.policies.architecture import Network
+from trimtab.policies.critics import Critics
+
+__all__ = [
+    "Backlog",
+    "Batch",
+    "Context",
+    "Critics",
+    "Fraction",
+    "MaximumEntropy",
+    "Network",
+    "OffPolicy",
+    "Offline",
+    "OnPolicy",
+    "Part",
+    "PolicyGradient",
+    "Replay",
+    "Rollout",
+    "Rollouts",
+    "Scheduled",
+    "Target",
+    "Temperature",
+    "WithCritic",
+    "clipped_surrogate",
+    "expectile_loss",
+    "notify",
+    "standardized",
+    "td_error",
+]

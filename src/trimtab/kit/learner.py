@@ -1,0 +1,182 @@
+"""A learner: a policy, and the parts that train it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import nn
+
+from trimtab.collect.actor import Exploration, eager_reason
+from trimtab.compute.optimizer import Adam, Target
+from trimtab.compute.schedules import Floats
+from trimtab.compute.step import Step, Tensors
+from trimtab.data.batch import Batch
+from trimtab.data.rollout import Rollout
+from trimtab.errors import TrimtabError, notify
+from trimtab.kit.context import Context
+from trimtab.kit.settings import Algorithm
+from trimtab.policies.critics import Critics
+from trimtab.policies.policy import Policy, load_weights
+from trimtab.seeding import stream
+
+EXPLODING_NORM = 1e6
+Kind = TypeVar("Kind", bound=nn.Module)
+
+
+class Learner(nn.Module):
+    """Hold parts as attributes: the learner finds them, and they are checkpointed with its other attributes.
+
+    In each iteration the trainer calls `begin`, then `learn` once or more, then `end`.
+    """
+
+    stride: int | None = None
+    """With one worker, `learn` is called after every so many rows; None: once for the whole rollout."""
+    max_lag: int = 0
+    """Workers collect so many rollouts ahead, and so act with a policy that is as many iterations old."""
+
+    def __init__(self, settings: Algorithm, context: Context, policy: Policy) -> None:
+        super().__init__()
+        self.settings, self.context, self.policy = settings, context, policy
+        self.metrics, self.device = context.metrics, context.compute.device
+        self.floats = Floats(dict(settings), self.device)
+        self.steps, self.rng = 0, stream(context.seed, "learn", 0)
+        self._results: list[Tensors] = []
+        self._steps: list[Step] = []
+        self._found: dict[type, dict[str, Any]] = {}
+        self._warned = False
+        self._transient = set(vars(self))
+
+    def settle(self) -> Self:
+        """The trainer calls it once the learner is built."""
+        self.to(self.device)._found.clear()
+        for step in self._steps:
+            step.settle()
+        return self
+
+    def find(self, kind: type[Kind]) -> dict[str, Kind]:
+        """The parts of this type, by name."""
+        if kind not in self._found:
+            self._found[kind] = {name: part for name, part in self.named_modules() if isinstance(part, kind)}
+        return self._found[kind]
+
+    def begin(self, steps: int, iteration: int) -> None:
+        self.steps, self.rng = steps, stream(self.context.seed, "learn", iteration)
+        self.floats.move_to(steps)
+        for adam in self.find(Adam).values():
+            adam.require_attached()
+            adam.refresh()
+        touched = any([step.refresh() for step in self._steps])  # noqa: C419 (each must be asked)
+        for part in self.find(Part).values():
+            part.begin(iteration, touched)
+        if iteration == 1:  # The originals may have been given initial weights since they were copied.
+            for target in self.find(Target).values():
+                target.follow(1.0)
+
+    def exploration(self, steps: int) -> Exploration:
+        """How to explore at this many steps. The keys must never change."""
+        return {}
+
+    def learn(self, rollout: Rollout, start: int, stop: int) -> None:
+        """Learn from these rows of a rollout. Offline it has no rows, and `stop` updates are due."""
+        raise NotImplementedError
+
+    def episodes_cut(self, envs: Sequence[int]) -> None:
+        """In these environments the next rollout does not continue the last: they start fresh episodes."""
+
+    def optimizer(self, module: nn.Module, prefix: str, eps: float = 1e-8) -> Adam:
+        """Adam as the settings describe it. Critics among the module's parts get `critic_learning_rate`."""
+        settings, network, rates = self.settings, self.policy.network, {"": self.floats.learning_rate}
+        if getattr(settings, "critic_learning_rate", None) is not None:
+            for name, part in module.named_modules(prefix=prefix):
+                if isinstance(part, Critics) or part is network.critic or part is network.value:
+                    rates[f"{name}."] = self.floats.critic_learning_rate
+        return Adam(
+            functools.partial(module.named_parameters, prefix),
+            rates=rates,
+            max_grad_norm=settings.max_grad_norm,
+            weight_decay=settings.weight_decay,
+            betas=settings.adam_betas,
+            eps=settings.adam_eps if eps == 1e-8 else eps,
+        )
+
+    def compiled(self, name: str, update: Callable[[Any], Tensors]) -> Step:
+        """An update, run the fastest way that the run allows."""
+
+        def gathering(inputs: Tensors) -> Tensors:
+            return update(inputs.gathered() if isinstance(inputs, Batch) and "rows" in inputs else inputs)
+
+        reason = eager_reason(self.policy)
+        self._steps.append(
+            self.context.compute.step(name, gathering, self, training=True, eager_reason=reason)
+        )
+        return self._steps[-1]
+
+    def scheduled(self, *names: str) -> Tensors:
+        """Settings' present values as tensors named "#...", for an update that takes a plain dict."""
+        return {f"#{k}": torch.tensor(self.settings.at(k, self.steps), device=self.device) for k in names}
+
+    def record(self, results: Tensors) -> None:
+        """Keep an update's scalars, keyed by metric name, to be logged at the iteration's end."""
+        self._results.append(results)
+
+    @property
+    def has_updated(self) -> bool:
+        return not self.find(Adam) or any(adam.count.item() for adam in self.find(Adam).values())
+
+    def end(self) -> None:
+        results, self._results = self._results, []
+        for key in dict.fromkeys(key for result in results for key in result):
+            values = torch.stack([result[key] for result in results if key in result])
+            self.metrics.log_many(key, values)
+            if (
+                key.endswith("gradient_norm")
+                and not self._warned
+                and EXPLODING_NORM < values.max().item() < torch.inf
+            ):
+                self._warned = True
+                notify(
+                    f"The gradient norm has exploded to {values.max():.1e}. Check the scale of observations "
+                    "and rewards (`trimtab check`), or lower learning_rate."
+                )
+        self.metrics.log("train/learning_rate", self.settings.at("learning_rate", self.steps), "last")
+        if any(adam.faults.item() for adam in self.find(Adam).values()):
+            raise TrimtabError(
+                f"A loss or its gradient was NaN or infinite after step {self.steps}. It never reached the "
+                "weights or a checkpoint. Check your network and the rewards' scale, or lower learning_rate."
+            )
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        """The state, as arrays and JSON values. What is large may go into new files in `folder`, if
+        their names are listed under "files"."""
+        tensors = {name: value for name, value in self.state_dict().items() if not name.startswith("policy.")}
+        return {"tensors": tensors, "files": []}
+
+    def load(self, state: dict[str, Any], folder: Path) -> None:
+        """The policy has been loaded already."""
+        load_weights(self, self.policy.state_dict(prefix="policy.") | state["tensors"])
+
+
+class Part(nn.Module):
+    """Something that a learner holds, and that hears of what happens in the run."""
+
+    learner: Any
+
+    def __init__(self, learner: Learner) -> None:
+        super().__init__()
+        vars(self)["learner"] = learner  # Not as a submodule.
+
+    def begin(self, iteration: int, touched: bool) -> None:
+        """An iteration begins. `touched`: the user has frozen or replaced something in a network."""
+
+    def exploration(self, steps: int) -> Exploration:
+        return {}
+
+    def episodes_cut(self, envs: Sequence[int]) -> None: ...
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        """What its tensors and plain attributes do not hold, as in `Learner.save`."""
+        return {}
+
+    def load(self, state: dict[str, Any], folder: Path) -> None: ...

@@ -1,0 +1,154 @@
+"""Replay as a learner's part: it stores what arrives, and yields a batch whenever an update is due."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trimtab.collect.actor import Exploration
+from trimtab.compute.optimizer import Adam
+from trimtab.compute.step import Tensors
+from trimtab.data.batch import Batch
+from trimtab.data.rollout import Rollout
+from trimtab.errors import TrimtabError
+from trimtab.functional.losses import td_error
+from trimtab.kit.learner import Learner, Part
+from trimtab.kit.settings import OffPolicy
+from trimtab.replay.recorded import Recorded
+from trimtab.replay.ring import Ring
+from trimtab.replay.samplers import Prioritized, Uniform
+from trimtab.replay.store import Store
+
+
+class Replay(Part):
+    """Filled by acting, from the run's data set, or both; then half of each batch comes from either.
+
+    `noise` names further columns, of fresh standard Normal noise for each action. Without `rewards`, a
+    data set needs only observations and actions. `scale_rewards` divides a data set's rewards by their
+    root mean square.
+    """
+
+    errors: Tensor
+
+    def __init__(
+        self,
+        learner: Learner,
+        *,
+        noise: Sequence[str] = (),
+        rewards: bool = True,
+        scale_rewards: bool = False,
+    ) -> None:
+        super().__init__(learner)
+        settings: Any = learner.settings
+        policy, context, size = learner.policy, learner.context, settings.batch_size
+        self.acts = isinstance(settings, OffPolicy)
+        ring = Ring(
+            {name: np.empty(space.shape or (), space.dtype) for name, space in policy.input_spaces.items()},
+            {"sample": np.empty(policy.distribution.sample_size, np.float32)},
+            settings.buffer_size if self.acts else context.num_envs,
+            context.num_envs,
+            policy.transforms.stacked,
+            settings.memmap_dir.expanduser() if self.acts and settings.memmap_dir else None,
+        )
+        self.priorities = Prioritized(settings.priority_alpha) if self.acts and settings.prioritized else None
+        self.store = Store(ring, self.priorities or Uniform(), settings.gamma, getattr(settings, "n_step", 1))
+        self.recorded = context.dataset and Recorded(context.dataset, policy, rewards, scale_rewards)
+        if self.acts:
+            every = settings.update_every or 1 / settings.updates_per_step
+            learner.stride = max(round(min(every / context.num_envs, settings.rollout_steps)), 1)
+
+        # The arrays are allocated once: what is written to them, `batch` holds.
+        self.drawn = drawn = ring.allocate(size)
+        lived = size if not self.recorded else (size + 1) // 2 * self.acts
+        self._lived, self._recorded = drawn.map(lambda a: a[:lived]), drawn.map(lambda a: a[lived:])
+        self._noise = {name: np.zeros((size, policy.distribution.noise_size), np.float32) for name in noise}
+        shared: Any = drawn.map(torch.from_numpy)
+        self.batch = Batch.of(
+            inputs=shared.observations,
+            **shared.actions,
+            weight=shared.weights,
+            **{name: torch.from_numpy(array) for name, array in self._noise.items()},
+        )
+        if rewards:
+            self.batch = self.batch.replace(
+                next_inputs=shared.next_observations, reward=shared.rewards, discount=shared.discounts
+            )
+        self.register_buffer("errors", torch.full((size,), -1.0), persistent=False)
+
+    def begin(self, iteration: int, touched: bool) -> None:
+        if iteration == 1 and self.recorded:
+            self.recorded.fit_statistics()
+
+    def exploration(self, steps: int) -> Exploration:
+        return {"random": float(steps < self.learner.settings.learning_starts)} if self.acts else {}
+
+    def batches(self, rollout: Rollout, start: int, stop: int) -> Iterator[tuple[int, Batch]]:
+        """Store these rows. For each update that is then due: its number in the run, from 1, and a batch."""
+        learner = self.learner
+        if not self.acts:
+            for _ in range(start, stop):
+                learner.floats.move_to(learner.steps)
+                yield learner.steps + 1, self.sample()
+                learner.steps += 1
+            return
+        made = self._updates_due()
+        learner.steps += self.store.add(
+            rollout.inputs, rollout.finals, {"sample": rollout.samples}, rollout.rewards,
+            rollout.terminated, rollout.truncated, rollout.valid, start, stop,
+        )  # fmt: skip
+        learner.floats.move_to(learner.steps)
+        for number in range(made + 1, self._updates_due() + 1):
+            yield number, self.sample()
+            if self.priorities:
+                indices, errors = self._lived.indices, self.errors.cpu().numpy()
+                if errors[0] < 0:
+                    raise TrimtabError(
+                        "With prioritized=True, the update must call replay.prioritize(errors)."
+                    )
+                self.priorities.update(indices, errors[: len(indices)])
+
+    def _updates_due(self) -> int:
+        """How many updates the steps so far call for. As a function of them, it needs no checkpoint."""
+        settings = self.learner.settings
+        return int(max(self.learner.steps - settings.learning_starts, 0) * settings.updates_per_step + 1e-6)
+
+    def sample(self) -> Batch:
+        """A fresh batch. Its tensors are reused."""
+        learner = self.learner
+        if self.priorities:
+            self.priorities.beta = learner.settings.at("priority_beta", learner.steps)
+        if self.acts:
+            self.store.sample(learner.rng, self._lived)
+        if self.recorded:
+            self.recorded.sample(learner.rng, self._recorded, learner.settings.gamma)
+        for noise in self._noise.values():
+            learner.rng.standard_normal(dtype=np.float32, out=noise)
+        if learner.device.type == "cpu":
+            return self.batch
+        return Batch({name: tensor.to(learner.device) for name, tensor in self.batch.items()})
+
+    def prioritize(self, errors: Tensor) -> None:
+        """Inside an update: with `prioritized`, set priorities from errors [B] or [critics, B]."""
+        if self.priorities:
+            sizes = errors.detach().abs().reshape(-1, len(self.errors)).mean(0)
+            # A NaN is reported at the iteration's end, with its likely causes.
+            self.errors.copy_(sizes.nan_to_num(0.0).clamp(max=1e20))
+
+    def fit(self, adam: Adam, values: Tensor, next_values: Tensor, batch: Batch) -> Tensors:
+        """Inside an update: descend the squared TD error of values [critics, B], and `prioritize` by it."""
+        errors = td_error(values, batch.reward, batch.discount, next_values)
+        self.prioritize(errors)
+        loss = batch.mean(errors.square())
+        return {"loss/value": loss, "train/value": values.mean(), "train/gradient_norm": adam.step(loss)}
+
+    def episodes_cut(self, envs: Sequence[int]) -> None:
+        self.store.cut(envs)
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        return self.store.save(folder) if self.acts else {}
+
+    def load(self, state: dict[str, Any], folder: Path) -> None:
+        self.store.load(state, folder)

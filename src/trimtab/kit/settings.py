@@ -1,0 +1,268 @@
+"""The settings that algorithms share: three families, and mixins that go before a family among the bases."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+
+from gymnasium import spaces
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from torch import nn
+
+from trimtab.compute.schedules import Fraction, Scheduled, value_at
+from trimtab.errors import TrimtabError
+from trimtab.kit.context import Context
+from trimtab.policies.architecture import Activation, Architecture
+from trimtab.policies.distributions import finite_range
+from trimtab.policies.pipeline import has_images, with_defaults
+from trimtab.policies.policy import Policy
+from trimtab.presets import preset
+from trimtab.settings import Settings
+from trimtab.spaces.layout import Layout
+
+if TYPE_CHECKING:
+    from trimtab.kit.learner import Learner
+
+Widths = tuple[PositiveInt, ...]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Algorithm(Settings):
+    """The settings that every algorithm has. A subclass adds its own, and `build`."""
+
+    default_num_envs: ClassVar[int] = 1
+    synonyms: ClassVar[dict[str, str]] = {
+        "lr": "learning_rate",
+        "n_steps": "rollout_steps",
+        "n_epochs": "epochs",
+        "batch_size": "minibatch_size",
+        "minibatch_size": "batch_size",
+        "ent_coef": "entropy_coef",
+        "vf_coef": "value_coef",
+        "net_arch": "hidden",
+        "discount": "gamma",
+    }
+
+    learning_rate: Scheduled = 3e-4
+    """Adam's step size: a number or a schedule."""
+    adam_betas: tuple[Beta, Beta] = (0.9, 0.999)
+    """How much of their past Adam's first and second moments keep at each step."""
+    adam_eps: PositiveFloat = 1e-8
+    """Added to the root of Adam's second moment."""
+    weight_decay: float = Field(default=0.0, ge=0)
+    """Decoupled weight decay, as in AdamW."""
+    max_grad_norm: float | None = Field(default=None, gt=0)
+    """Gradients with a larger norm are scaled down to this one."""
+    gamma: float = Field(default=0.99, ge=0, le=1)
+    """The discount for each step."""
+    hidden: Widths = (64, 64)
+    """The widths of the default network's layers."""
+    activation: Activation = "tanh"
+    """The default network's non-linearity: a name from torch.nn, a module, or a function that makes one."""
+    network: Callable[..., nn.Module] | None = None
+    """Given the encoded observation space, returns your own module from observation to features."""
+    normalize_observations: bool = False
+    """Standardise Box observations by their running mean and standard deviation."""
+
+    def build(self, context: Context) -> "Learner":
+        raise NotImplementedError
+
+    def at(self, name: str, steps: int) -> float:
+        """The value, after so many steps, of a setting that may be a schedule."""
+        return value_at(getattr(self, name), steps)
+
+    def make_policy(self, context: Context, **architecture: Any) -> Policy:
+        """A policy from these settings, and further fields of `Architecture`."""
+        own: dict[str, Any] = {"hidden": self.hidden, "activation": self.activation, "network": self.network}
+        for kind in reversed(type(self).__mro__):
+            own |= vars(kind).get("_architecture", lambda _: {})(self)
+        interface = context.interface
+        if own.get("critic") == "auto":
+            apart = own["critic_hidden"] is not None or own["critic_network"] or own["critic_fields"]
+            apart = apart or Architecture(network=(own | architecture)["network"]).whole
+            images = has_images(interface.observation_space, context.transforms)
+            own["critic"] = "shared" if images and not apart else "separate"
+        return Policy(
+            interface.observation_space,
+            interface.action_space,
+            Architecture(**own | architecture),
+            with_defaults(context.transforms, self.normalize_observations),
+            interface.mask_source,
+        ).to(context.compute.device)
+
+    def require_actions(
+        self,
+        context: Context,
+        *,
+        discrete: bool = False,
+        boxes: bool = False,
+        bounded: bool = False,
+        instead: str = "",
+    ) -> bool:
+        """Refuse an action space other than those allowed. Returns whether it is one discrete choice."""
+        space = context.interface.action_space
+        leaves = [leaf.space for leaf in Layout(space, "action").leaves.values()]
+        is_discrete = len(leaves) == 1 and isinstance(leaves[0], spaces.Discrete)
+        is_boxes = all(
+            isinstance(box, spaces.Box) and (not bounded or finite_range(box.low, box.high)[0].all())
+            for box in leaves
+        )
+        if (discrete and is_discrete) or (boxes and is_boxes):
+            return is_discrete
+        needs = " or ".join(
+            ["one Discrete action"] * discrete + ["bounded " * bounded + "Box actions"] * boxes
+        )
+        instead = instead or ("DQN, SAC or PPO" if is_discrete else "SAC, TD3 or PPO" if is_boxes else "PPO")
+        raise TrimtabError(
+            f"{type(self).__name__} needs {needs}, but the action space is {space}. Use {instead}."
+        )
+
+    @classmethod
+    def preset(cls, env_id: str, **changes: Any) -> Self:
+        """The tuned settings for an environment, with any changes."""
+        settings = preset(cls.__name__, env_id)["algorithm"]
+        del settings["name"]
+        return cls(**settings | changes)
+
+
+class OnPolicy(Algorithm):
+    """For a learner that holds `Rollouts`."""
+
+    default_num_envs: ClassVar[int] = 8
+
+    rollout_steps: PositiveInt = 128
+    """Steps in each environment for each iteration."""
+    adam_eps: PositiveFloat = 1e-5
+    """Added to the root of Adam's second moment."""
+    max_grad_norm: float | None = Field(default=0.5, gt=0)
+    """Gradients with a larger norm are scaled down to this one."""
+    normalize_observations: bool = True
+    """Standardise Box observations by their running mean and standard deviation."""
+    scale_rewards: bool = True
+    """Divide rewards by the running standard deviation of the discounted return."""
+    memory: Literal["gru", "lstm"] | None = None
+    """A recurrent cell after the network, for tasks in which the past matters."""
+    memory_size: PositiveInt = 64
+    """The recurrent cell's width."""
+    sequence_length: PositiveInt = 16
+    """With a memory, how many steps gradients flow back through."""
+
+    def _architecture(self) -> dict[str, Any]:
+        return {"memory": self.memory, "memory_size": self.memory_size}
+
+
+class OffPolicy(Algorithm):
+    """For a learner that holds a `Replay`, and fills it by acting."""
+
+    synonyms: ClassVar[dict[str, str]] = Algorithm.synonyms | {
+        "n_steps": "n_step",
+        "train_freq": "update_every",
+        "gradient_steps": "updates_per_step",
+        "utd_ratio": "updates_per_step",
+        "target_update_interval": "target_update_every",
+        "n_critics": "critics",
+        "prioritised": "prioritized",
+    }
+
+    hidden: Widths = (256, 256)
+    """The widths of the default network's layers."""
+    activation: Activation = "relu"
+    """The default network's non-linearity: a name from torch.nn, a module, or a function that makes one."""
+    rollout_steps: PositiveInt = 200
+    """Steps in each environment for each iteration. Several workers act with one policy for that long."""
+    batch_size: PositiveInt = Field(default=256, le=1 << 20)
+    """Transitions in each gradient update."""
+    buffer_size: PositiveInt = 1_000_000
+    """How many of the latest steps replay keeps, over all environments."""
+    memmap_dir: Path | None = None
+    """Keep replay memory-mapped on this folder's disk, not in memory."""
+    learning_starts: NonNegativeInt = 1000
+    """Steps of uniformly random legal actions before the first update."""
+    updates_per_step: float = Field(default=1.0, gt=0)
+    """Gradient updates for each step, counting the steps of all environments."""
+    update_every: PositiveInt | None = None
+    """Save updates up, and make them in a burst after so many steps. By default each is made when due."""
+    tau: float = Field(default=0.005, gt=0, le=1)
+    """How far target networks move towards the trained ones at each of their updates."""
+    n_step: PositiveInt = 1
+    """How many rewards a target sums before it trusts a value."""
+    prioritized: bool = False
+    """Replay transitions with large errors more often (Schaul et al., 2016)."""
+    priority_alpha: float = Field(default=0.6, ge=0, le=1)
+    """With `prioritized`, the power of the error that a transition's chance is proportional to."""
+    priority_beta: Fraction = 0.4
+    """With `prioritized`, how much of the resulting bias is corrected, from 0 to 1."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_memory(cls, values: Any) -> Any:
+        if isinstance(values, Mapping) and "memory" in values:
+            raise ValueError(
+                "it replays single steps, so it cannot train a memory. Use PPO, or look back with "
+                "transforms=[FrameStack(4)]"
+            )
+        return values
+
+    def _architecture(self) -> dict[str, Any]:
+        return {"orthogonal": False}
+
+
+class Offline(Algorithm):
+    """For a `Replay` filled from a data set. A run's `steps`, and so its schedules, count updates."""
+
+    hidden: Widths = (256, 256)
+    """The widths of the default network's layers."""
+    activation: Activation = "relu"
+    """The default network's non-linearity: a name from torch.nn, a module, or a function that makes one."""
+    normalize_observations: bool = True
+    """Standardise Box observations by their mean and standard deviation in the data set."""
+    batch_size: PositiveInt = Field(default=256, le=1 << 20)
+    """Steps of the data set in each gradient update."""
+    updates_per_iteration: PositiveInt = 100
+    """Gradient updates between two rows of metrics."""
+
+
+class WithCritic(Settings):
+    critic_hidden: Widths | None = None
+    """The widths of each critic's layers, which follow its `network` if it has one. By default, `hidden`."""
+    critic_network: Callable[..., nn.Module] | None = None
+    """As `network`, for the critics alone. By default they have a `network` of their own too."""
+    critic_learning_rate: Scheduled | None = None
+    """The critics' step size. By default, `learning_rate`."""
+    critic_fields: tuple[str, ...] = ()
+    """Observation fields that only the critics see. The deployed policy does not ask for them."""
+
+    def _architecture(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("critic_hidden", "critic_network", "critic_fields")}
+
+
+class PolicyGradient(WithCritic):
+    """A distribution over actions, and a state value."""
+
+    entropy_coef: Scheduled = 0.0
+    """The weight of the entropy bonus."""
+    value_coef: float = Field(default=0.5, ge=0)
+    """The weight of the critic's squared error."""
+    shared_network: bool | None = None
+    """Whether actor and critic share their features. By default they do for images only."""
+    distribution: Literal["normal", "tanh_normal", "beta"] = "normal"
+    """The distribution for Box actions. A Normal's samples are clipped to the bounds."""
+    initial_log_std: float = 0.0
+    """The log standard deviation that Box actions start with, where bounds are -1 and 1."""
+
+    def _architecture(self) -> dict[str, Any]:
+        critic = {None: "auto", True: "shared", False: "separate"}[self.shared_network]
+        return {"critic": critic, "continuous": self.distribution, "log_std": self.initial_log_std}
+
+
+class MaximumEntropy(Settings):
+    """For a learner that holds a `Temperature`."""
+
+    entropy_coef: NonNegativeFloat | Literal["auto"] = "auto"
+    """The weight of entropy beside reward. "auto" tunes it to hold the entropy at `target_entropy`."""
+    initial_entropy_coef: PositiveFloat = 1.0
+    """Where "auto" starts."""
+    target_entropy: float | None = None
+    """By default, minus the number of Box elements; for a choice, half the entropy of a random one."""
+
+    def _architecture(self) -> dict[str, Any]:
+        return {"continuous": "tanh_normal", "log_std": None, "orthogonal": False}

@@ -1,0 +1,3 @@
+"""Workers in other processes and on other machines."""
+
+__all__: list[str] = []

@@ -1,0 +1,135 @@
+"""The one loop: a source gives rows, and the learner learns from them."""
+
+from contextlib import ExitStack, closing
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from trimtab.compute.step import Compute
+from trimtab.envs.digests import fingerprint
+from trimtab.envs.factory import open_envs
+from trimtab.envs.task import Task
+from trimtab.errors import TrimtabError, notify
+from trimtab.kit import Context, Critics, Offline, OffPolicy, Replay, WithCritic
+from trimtab.kit.saving import LearnerState
+from trimtab.metrics.metrics import Metrics
+from trimtab.policies.pipeline import keeping_layout
+from trimtab.replay.datasets import load_dataset
+from trimtab.training import env_args
+from trimtab.training.atari import task_as_stored, with_frame_stack
+from trimtab.training.config import RunConfig
+from trimtab.training.run_folder import policy_to_take
+from trimtab.training.sources import Acting, Source
+
+EVALUATION_ENVS = 8
+
+
+class Training:
+    """Builds the learner and its source, and owns both."""
+
+    def __init__(
+        self, config: RunConfig, task: Task | None, compute: Compute, metrics: Metrics, run_dir: Path | None
+    ) -> None:
+        algorithm, name, self.metrics = config.algorithm, type(config.algorithm).__name__, metrics
+        acts = not isinstance(algorithm, Offline)
+        if not acts and config.dataset is None:
+            raise TrimtabError(f"{name} learns from a data set: pass dataset=..., or --dataset.")
+        if not acts and (config.workers > 1 or config.backend in ("process", "ray")):
+            raise TrimtabError(
+                f"{name} collects nothing, so it has no workers. Leave workers and backend out."
+            )
+        if acts and config.dataset is not None and not (task and isinstance(algorithm, OffPolicy)):
+            raise TrimtabError(
+                f"{name} learns by acting. For a data set alone, use BC, IQL or CQL; given a task too, "
+                "off-policy algorithms put it in their replay."
+            )
+        self.num_envs = config.num_envs or (algorithm.default_num_envs if acts else EVALUATION_ENVS)
+        self.inputs: dict[str, Any] = {"splits": {}, "env_args": {}, "dataset": None}
+        stored, interface = policy_to_take(run_dir, config.initial_weights), None
+        transforms = keeping_layout(config.transforms, stored["transforms"] if stored else [])
+        if (
+            name == "SARSA"
+            and getattr(algorithm, "memory", None)
+            and stored
+            and not stored["architecture"]["memory"]
+        ):
+            notify("This SARSA run goes on without a memory: the release that began it ignored that setting.")
+            algorithm = algorithm.replace(memory=None)
+        with ExitStack() as until_built:
+            if task is not None:
+                if acts and run_dir:
+                    self.inputs["splits"] = {name: fingerprint(split) for name, split in task.splits.items()}
+                    self.inputs["env_args"] = env_args.encode(task.env_args)
+                if acts and task.splits:
+                    task.scenarios("train")
+                made = task_as_stored(task, stored)
+                envs = until_built.enter_context(
+                    open_envs(made, config.seed, self.num_envs, config.workers, batched=acts)
+                )
+                interface, self.num_envs = envs.interface(), envs.total if acts else self.num_envs
+                for notice in envs.notices(interface) if acts else ():
+                    notify(notice)
+                transforms = with_frame_stack(envs, interface.observation_space, transforms, stored)
+            dataset = None if config.dataset is None else load_dataset(config.dataset, interface)
+            if dataset:
+                interface, self.inputs["dataset"] = (
+                    interface or dataset.interface(),
+                    run_dir and dataset.fingerprint(),
+                )
+            assert interface
+            shared = compute, metrics, config.seed, self.num_envs, run_dir
+            self.learner = algorithm.build(Context(interface, transforms, *shared, dataset)).settle()
+            if dataset and not self.learner.find(Replay):
+                raise TrimtabError(f"{name}'s learner holds no kit.Replay to put the data set in.")
+            has_critic = self.learner.find(Critics) or self.learner.policy.network.value is not None
+            if isinstance(algorithm, WithCritic) and not has_critic:
+                for unused in (key for key in WithCritic.model_fields if getattr(algorithm, key)):
+                    raise TrimtabError(f"Here {name} has no critic, so leave {unused} out.")
+            self.state = LearnerState(self.learner)
+            self.source = Acting(self.learner, config, envs) if acts else Source(self.learner, config, task)
+            if self.source.keeps_envs:
+                until_built.pop_all()
+
+    def iterate(self, iteration: int) -> None:
+        """Train for the iteration with this number, counted from 1."""
+        learner, source, learning = self.learner, self.source, 0.0
+        if iteration == 1:
+            source.warm_up()
+        learner.begin(source.steps, iteration)
+        started = perf_counter()
+        with closing(source.iteration(iteration)) as rows:
+            for rollout, start, stop in rows:
+                began = perf_counter()
+                learner.learn(rollout, start, stop)
+                learning += perf_counter() - began
+        if source.rollout:
+            self.metrics.log("time/collect", perf_counter() - started - learning, "sum")
+        self.metrics.log("time/learn", learning, "sum")
+        learner.end()
+        source.merge()
+        if iteration == 1 and learner.context.run_dir:
+            self.state.require_whole()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.inputs | self.source.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        old, new = self.inputs | state, self.inputs
+        way_out = "or start a new run from its weights with initial_weights."
+        if state.get("dataset") != new["dataset"]:
+            raise TrimtabError(
+                f"The data set is not the one that this run began with. Put that back, {way_out}"
+            )
+        for name in ("train", "val"):
+            if old["splits"].get(name) != new["splits"].get(name):
+                raise TrimtabError(
+                    f"The '{name}' scenarios are not those that this run began with. Put them back, in the "
+                    f"same order, {way_out}"
+                )
+        for name in old["env_args"] | new["env_args"]:
+            was, now = (repr(inputs["env_args"].get(name, "not set")) for inputs in (old, new))
+            if was != now:
+                raise TrimtabError(
+                    f"The task's argument '{name}' was {was} and is {now}. Put it back, {way_out}"
+                )
+        self.source.load_state_dict(state)

@@ -1,0 +1,175 @@
+"""Where a learner's rows come from: workers that act, or nowhere, if it learns from a data set."""
+
+from collections.abc import Generator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from trimtab.algorithms.fused.actor import FusedActor
+from trimtab.collect.actor import Exploration, TorchActor
+from trimtab.collect.episodes import Plan, play
+from trimtab.collect.worker import Harvest, InlineWorkers, Request, Workers, WorkerSpec
+from trimtab.compute.scope import torch_scope
+from trimtab.data.rollout import Rollout
+from trimtab.envs.base import Envs
+from trimtab.envs.task import Task
+from trimtab.errors import TrimtabError, notify
+from trimtab.kit.learner import Learner, Part
+from trimtab.policies.pipeline import example
+from trimtab.remote.processes import ProcessLink
+from trimtab.remote.ray_actors import ray_launcher
+from trimtab.remote.supervisor import Supervisor
+from trimtab.replay.memory import memory_limit
+from trimtab.training.config import RunConfig
+
+WARM_UP_STEPS = 32
+LARGEST_ROLLOUT = 100_000_000
+Rows = Generator[tuple[Any, int, int], None, None]
+
+
+class Source:
+    """Offline there are no rows, and `steps` counts updates. An environment serves only to evaluate."""
+
+    keeps_envs = False
+
+    def __init__(self, learner: Learner, config: RunConfig, task: Task | None) -> None:
+        self.learner, self.config, self.task, self.metrics = learner, config, task, learner.metrics
+        self.steps = self.episodes = 0
+        self.rollout: Rollout | None = None
+
+    def warm_up(self) -> None: ...
+
+    def iteration(self, number: int) -> Rows:
+        yield None, 0, self.learner.settings.updates_per_iteration  # type: ignore[attr-defined]
+
+    def merge(self) -> None:
+        """Count the iteration, and add what it saw to the policy's statistics."""
+        self.steps = self.learner.steps
+
+    def evaluate(self, plan: Plan) -> list[dict[str, Any]]:
+        assert self.task
+        with torch_scope(plan.seed, self.config.threads, self.learner.device):
+            return play(self.learner.policy, self.task, plan)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": self.steps, "episodes": self.episodes}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps, self.episodes = state["steps"], state.get("episodes", 0)
+
+    def close(self) -> None: ...
+
+
+class Acting(Source):
+    """`steps` and `episodes` count what the workers have collected."""
+
+    def __init__(self, learner: Learner, config: RunConfig, envs: Envs) -> None:
+        super().__init__(learner, config, envs.task)
+        self.num_envs = envs.total
+        self._parts: list[Any] = [*learner.find(Part).values(), learner]
+        if config.num_envs not in (None, envs.total):
+            raise TrimtabError(
+                f"num_envs is {config.num_envs}, but {config.workers} worker(s) with a VectorEnv of "
+                f"{envs.size} each make {envs.total}. Leave num_envs out, or make them agree."
+            )
+        steps = self.rollout_steps * envs.total
+        size = sum(array.nbytes for array in example(learner.policy.input_spaces, 1).values())
+        if steps > LARGEST_ROLLOUT or steps * size > memory_limit():
+            raise TrimtabError(
+                f"rollout_steps × num_envs is {steps:,}, with {steps * size / 1e9:,.1f} GB of observations. "
+                f"The limit is {LARGEST_ROLLOUT:,} steps, and this machine's memory."
+            )
+        # The fused actor copies the weights once for each rollout.
+        actor = TorchActor if learner.stride else FusedActor
+        layout = config.seed, envs.total, config.workers, config.threads
+        spec = WorkerSpec(envs.task, learner.context.interface, *layout, actor, self._exploration(0))
+        self.interleaved = config.workers == 1 and learner.stride is not None
+        self.workers = self._start_workers(config, spec, envs)
+        self.keeps_envs = isinstance(self.workers, InlineWorkers)
+
+    @property
+    def rollout_steps(self) -> int:
+        return self.learner.settings.rollout_steps  # type: ignore[attr-defined]
+
+    def _start_workers(self, config: RunConfig, spec: WorkerSpec, envs: Envs) -> Workers:
+        backend, policy, compute = config.backend, self.learner.policy, self.learner.context.compute
+        if backend == "auto":
+            backend = "ray" if config.ray_address else "process" if config.workers > 1 else "inline"
+        if self.interleaved and backend != "inline":
+            notify(f"With one worker, {type(config.algorithm).__name__} runs inline, to learn between steps.")
+        if self.interleaved or backend == "inline":
+            return InlineWorkers(spec, policy, compute, envs)
+        launch = (
+            ray_launcher(config.ray_address, config.worker_resources, config.workers)
+            if backend == "ray"
+            else partial(ProcessLink, config.threads)
+        )
+        return Supervisor(
+            spec, policy, compute, self.metrics, launch, config.worker_timeout, config.max_restarts
+        )
+
+    def _exploration(self, steps: int) -> Exploration:
+        return {key: value for part in self._parts for key, value in part.exploration(steps).items()}
+
+    def warm_up(self) -> None:
+        """Statistics are frozen within an iteration, so the first needs some to start from."""
+        if self.learner.policy.transforms.stateful:
+            request = Request(min(WARM_UP_STEPS, self.rollout_steps), 0, self._exploration(0))
+            self._absorb(self._collect([request]))
+
+    def iteration(self, number: int) -> Rows:
+        learner, request = self.learner, Request(self.rollout_steps, number, self._exploration(self.steps))
+        if self.interleaved:
+            (worker,) = self.workers.workers  # type: ignore[attr-defined]
+            for self.rollout, start, stop in worker.rows(request, learner.stride):
+                yield self.rollout, start, stop
+                worker.collector.actor.explore(self._exploration(self.steps + stop * self.num_envs))
+            harvests = [worker.harvest(self.rollout)]
+        else:
+            harvests = self._collect(
+                [replace(request, number=number + i) for i in range(learner.max_lag + 1)]
+            )
+            self.rollout = Rollout.side_by_side([harvest.rollout for harvest in harvests])
+            yield self.rollout, 0, self.rollout_steps
+        self._harvests = harvests
+
+    def merge(self) -> None:
+        self._absorb(self._harvests)
+        self.learner.policy.exploration = self._exploration(self.steps).get("level")
+
+    def _collect(self, requests: list[Request]) -> list[Harvest]:
+        harvests = self.workers.collect(requests)
+        if len(requests) > 1:
+            self.metrics.log("train/policy_lag", harvests[0].lag, "max")
+        self._cut("Restarted", {i: reason for harvest in harvests for i, reason in harvest.fresh.items()})
+        return harvests
+
+    def _absorb(self, harvests: list[Harvest]) -> None:
+        for harvest in harvests:
+            self.learner.policy.transforms.merge(harvest.summaries)
+            self.metrics.merge(harvest.metrics)
+            self.steps += int(harvest.rollout.valid.sum())
+            self.episodes += harvest.episodes
+
+    def evaluate(self, plan: Plan) -> list[dict[str, Any]]:
+        return self.workers.evaluate(plan)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"workers": self.workers.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._cut("Resumed", self.workers.load_state_dict(state["workers"]))
+
+    def _cut(self, event: str, fresh: dict[int, str]) -> None:
+        if fresh:
+            for part in self._parts:
+                part.episodes_cut(list(fresh))
+            notify(
+                f"{event} with fresh episodes in {len(fresh)} of {self.num_envs} environments, because "
+                f"{next(iter(fresh.values()))}. All else is restored, but the run will not match an "
+                "uninterrupted one bit for bit."
+            )
+
+    def close(self) -> None:
+        self.workers.close()
