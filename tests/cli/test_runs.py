@@ -138,3 +138,25 @@ def test_resume_drops_nothing_that_exists_only_in_python(cli):
 def test_an_empty_settings_file_names_what_it_lacks(cli):
     Path("empty.toml").touch()
     assert "needs the setting 'env'" in cli("train", "empty.toml")[0]
+
+
+def test_wrappers_info_keys_and_arguments_reach_eval(cli, tmp_path):
+    (tmp_path / "my_wrappers.py").write_text(
+        "import gymnasium as gym\n"
+        "class Pay(gym.Wrapper):\n"
+        "    def __init__(self, env, rates):\n"
+        "        super().__init__(env); self.rate = rates['step']\n"
+        "    def step(self, action):\n"
+        "        observation, _, *ends, _ = self.env.step(action)\n"
+        "        return observation, self.rate, *ends, {'rate': self.rate, 'is_success': True}\n"
+    )
+    wrapper = '{"name": "my_wrappers:Pay", "rates": {"step": 3}}'
+    flags = ["--wrapper", wrapper, "--info-key", "rate", "--env-arg", "max_episode_steps=7"]
+    code, printed = cli("train", "CartPole-v1", "--steps", "32", "--out", "a", *flags, *SMALL)
+    assert not code and "trimtab eval a --wrapper my_wrappers:Pay" in printed.err
+    for command in ("eval", "resume"):
+        assert "add: --wrapper my_wrappers:Pay" in cli(command, "a")[0]
+    flags = ["--wrapper", "my_wrappers:Pay", "--env-arg", "max_episode_steps=2", "--json"]
+    result = json.loads(cli("eval", "a", *flags)[1].out)
+    assert (result["mean_return"], result["success_rate"], result["info"]) == (6, 1, {"rate": 3})
+    assert not cli("resume", "a", "--steps", "64", "--wrapper", "my_wrappers:Pay")[0]

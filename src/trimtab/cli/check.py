@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Exit
 
-from trimtab.cli.runs import EnvArgs, assignments
+from trimtab.cli.runs import EnvArgs, Wrappers, assignments
 from trimtab.errors import printable
 
 _COLOURS = {"ok": "green", "advice": "yellow", "fault": "bold red"}
@@ -13,6 +13,7 @@ _COLOURS = {"ok": "green", "advice": "yellow", "fault": "bold red"}
 def check(
     env: Annotated[str, Argument(metavar="ENV", help="A Gymnasium id or module:function.")],
     env_arg: EnvArgs = None,
+    wrapper: Wrappers = None,
 ) -> None:
     """Try an environment: its interface, seeding, speed and scales."""
     from rich.console import Console
@@ -22,8 +23,9 @@ def check(
     from trimtab.envs.check import check_task
     from trimtab.envs.factory import open_envs
     from trimtab.envs.task import as_task
+    from trimtab.training.config import parse_value
 
-    task = as_task(env, assignments(env_arg))
+    task = as_task(env, assignments(env_arg), [parse_value(text) for text in wrapper or ()])
     open_envs(task).close()  # A wrong name is the user's mistake, not the environment's fault.
     findings = [[printable(cell) for cell in finding] for finding in check_task(task)]
     if (console := Console()).is_terminal:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -23,6 +24,15 @@ EnvAgain = Annotated[
 EnvArgs = Annotated[
     list[str] | None, Option("--env-arg", metavar="KEY=VALUE", help="An argument for the environment.")
 ]
+Wrappers = Annotated[
+    list[str] | None,
+    Option("--wrapper", metavar="MODULE:NAME", help="A wrapper's name, or a table with name and arguments."),
+]
+WrappersAgain = Annotated[
+    list[str] | None,
+    Option("--wrapper", metavar="MODULE:NAME", help="The run's wrapper, named again to allow importing it."),
+]
+InfoKeys = Annotated[list[str] | None, Option("--info-key", metavar="KEY", help="An entry of info to log.")]
 Changes = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any trainer or algorithm setting.")
 ]
@@ -52,10 +62,12 @@ def train(
     compile: Compile = None,
     env_arg: EnvArgs = None,
     changes: Changes = None,
+    wrapper: Wrappers = None,
+    info_key: InfoKeys = None,
 ) -> None:
     """Train an agent."""
     from trimtab import presets
-    from trimtab.training.config import override
+    from trimtab.training.config import override, parse_value
     from trimtab.training.config_files import read_config
 
     if env is None and dataset is None:
@@ -66,7 +78,8 @@ def train(
     if dataset is not None and Path(dataset).exists():
         dataset = str(Path(dataset).absolute())  # So that the run resumes from any working directory.
     flags = {"algorithm": algo, "steps": steps, "seed": seed, "num_envs": num_envs, "workers": workers}
-    flags |= {"backend": backend, "compile": compile, "dataset": dataset}
+    flags |= {"backend": backend, "compile": compile, "dataset": dataset, "info_keys": info_key or None}
+    flags |= {"wrappers": [parse_value(text) for text in wrapper] if wrapper else None}
     settings = override(
         read_config(str(env)) if from_file else {"env": env},
         {key: value for key, value in flags.items() if value is not None}
@@ -96,13 +109,14 @@ def resume(
     algo: Annotated[
         str | None, Option(help="The run's module:Class, given again to allow importing it.")
     ] = None,
+    wrapper: WrappersAgain = None,
 ) -> None:
     """Continue a run exactly where it stopped."""
     from trimtab.training.config import override
 
     flags = {"steps": steps, "backend": backend, "compile": compile}
     given = {key: value for key, value in flags.items() if value is not None} | assignments(changes)
-    settings = stored_settings(run_dir, env)
+    settings = stored_settings(run_dir, env, wrapper)
     table = settings.get("algorithm", {})
     stored = str(table.get("name", "") if isinstance(table, dict) else table)
     if algo is None and ":" in stored and not stored.startswith("<"):
@@ -132,24 +146,32 @@ def evaluate(
     env: EnvAgain = None,
     csv: Annotated[Path | None, Option(metavar="FILE", help="Also write a row for each episode.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    env_arg: EnvArgs = None,
+    wrapper: WrappersAgain = None,
+    info_key: InfoKeys = None,
 ) -> None:
     """Evaluate a run's policy."""
     from trimtab.training import evaluation
     from trimtab.training.run_folder import load_policy
 
     with redirect_stdout(sys.stderr):  # An environment that prints must not spoil the JSON.
-        task = stored_task(run_dir, env)
+        task = stored_task(run_dir, env, env_arg, wrapper, info_key)
         policy = load_policy(run_dir, checkpoint=checkpoint)
         report = evaluation.evaluate(policy, task, split=split, episodes=episodes, seed=seed)
     if csv:
         report.to_csv(csv)
-    summary = {
+    summary: dict[str, Any] = {
         "mean_return": report.mean_return,
         "interval": [bound if math.isfinite(bound) else None for bound in report.interval],
         "episodes": len(report.episodes),
         "mean_length": report.means()["length"],
     }
-    print(json.dumps(summary) if as_json else report)
+    means = report.means()
+    logged = {key: means[key] for key in task.info_keys if key in means}
+    summary |= {} if report.success_rate is None else {"success_rate": report.success_rate}
+    summary |= {"info": {k: v if math.isfinite(v) else None for k, v in logged.items()}} if logged else {}
+    lines = [str(report), *(f"Mean {key} {value:.5g}" for key, value in logged.items())]
+    print(json.dumps(summary) if as_json else printable("\n".join(lines)))
 
 
 def say(message: str) -> None:
@@ -170,7 +192,7 @@ def assignments(pairs: list[str] | None, prefix: str = "") -> dict[str, Any]:
     return values
 
 
-def stored_settings(run_dir: Path, env: str | None) -> dict[str, Any]:
+def stored_settings(run_dir: Path, env: str | None, wrappers: list[str] | None = None) -> dict[str, Any]:
     """A run's config.toml. It may come from a stranger, so it alone never makes us import a module."""
     from trimtab.training.config_files import read_config
     from trimtab.training.env_args import is_marker
@@ -185,6 +207,8 @@ def stored_settings(run_dir: Path, env: str | None) -> dict[str, Any]:
         )
     settings = read_config(run_dir / CONFIG)
     stored = str(settings.get("env"))
+    if flags := _wrapper_flags(settings, wrappers or []):
+        raise TrimtabError(f"This run's wrappers are Python code. If you trust them, add:{flags}")
     if env is not None:
         return settings | {"env": env}
     if is_marker(stored):
@@ -196,14 +220,36 @@ def stored_settings(run_dir: Path, env: str | None) -> dict[str, Any]:
     return settings
 
 
-def stored_task(run_dir: Path, env: str | None) -> "Task":
-    from trimtab.envs.task import as_task
-    from trimtab.training.config import NONE, env_arguments
+def _wrapper_flags(settings: dict[str, Any], allowed: list[str]) -> str:
+    """The flags that allow a run's wrappers. Gymnasium's own need none, unless they write files."""
+    from trimtab.envs.wrapping import name_of
+    from trimtab.training.config import env_wrappers
 
-    settings = stored_settings(run_dir, env)
+    names = [str(name_of(wrapper)) for wrapper in env_wrappers(settings)]
+    for name in set(allowed) - set(names):
+        raise TrimtabError(f"This run has no wrapper {name}. It has: {', '.join(names) or 'none'}.")
+    harmless = r"gymnasium\.wrappers:(?!RecordVideo)[A-Z]\w+"
+    return "".join(f" --wrapper {n}" for n in names if n not in allowed and not re.fullmatch(harmless, n))
+
+
+def stored_task(
+    run_dir: Path,
+    env: str | None,
+    env_arg: list[str] | None = None,
+    wrappers: list[str] | None = None,
+    info_keys: list[str] | None = None,
+) -> "Task":
+    """The run's task, with `env_arg` over its own arguments."""
+    from trimtab.envs.task import as_task
+    from trimtab.training.config import NONE, env_arguments, env_wrappers
+
+    settings = stored_settings(run_dir, env, wrappers)
     if settings.get("env", NONE) == NONE:
         raise TrimtabError("This run has no environment. Name one with --env.")
-    return as_task(settings["env"], env_arguments(settings))
+    if env_arg:
+        settings["env_args"] = {**settings.get("env_args", {}), **assignments(env_arg)}
+    keys = [*settings.get("info_keys", ()), *(info_keys or ())]
+    return as_task(settings["env"], env_arguments(settings), env_wrappers(settings), keys)
 
 
 def _python_callbacks(settings: dict[str, Any]) -> str:
@@ -232,6 +278,7 @@ def _fit(settings: dict[str, Any], run_dir: Path, resume: bool) -> None:
             raise TrimtabError("This run has no stored budget of steps. Give one with --steps.")
         config = config.replace(steps=DEFAULT_STEPS)
     again = f" --env {config.env}" if ":" in str(config.env) else ""
+    again += _wrapper_flags(settings, [])
     name = algorithm_name(type(config.algorithm))
     algo = f" --algo {name}" if ":" in name else ""
     with Trainer.from_config(config, run_dir=run_dir, resume=resume) as trainer:

@@ -8,10 +8,10 @@ import numpy as np
 from trimtab.data.rollout import Rollout
 from trimtab.envs import atari
 from trimtab.envs.interface import Interface, Reader, layers_of
-from trimtab.envs.logs import EpisodeLog
+from trimtab.envs.logs import SUCCESS, SUCCESS_RATE, EpisodeLog
 from trimtab.envs.task import Task
-from trimtab.errors import TrimtabError
-from trimtab.spaces.layout import Arrays
+from trimtab.errors import TrimtabError, did_you_mean, notify
+from trimtab.spaces.layout import Arrays, Layout
 
 Opening = tuple[int, dict[str, Any] | None]
 """An episode's seed and reset options."""
@@ -39,6 +39,8 @@ class Envs:
         self.steps_taken = 0
         self.logs = [EpisodeLog() for _ in self.indices]
         self.finished_logs: list[tuple[int, dict[str, Any]]] = []
+        self.info_keys = self._unseen_keys = task.info_keys
+        self.tells_success = False
         self.whereabouts: Callable[[int], str] | None = None
         """Names a column in an error, if not by its index."""
 
@@ -48,6 +50,9 @@ class Envs:
 
     def notices(self, interface: Interface) -> Iterator[str]:
         """What someone who trains on these should know."""
+        layout = Layout(interface.observation_space)
+        for name, kind in layout.foreign.items():
+            yield f"The {layout.describe(name)} is a {kind}: it is carried along, and no network sees it."
         for layer in self.layers:
             if getattr(layer, "update_running_mean", False):
                 yield (
@@ -88,9 +93,24 @@ class Envs:
         """What a column's episode has logged, and the fields of this observation that are no numbers."""
         return {name: arrays[name][index] for name in self.reader.objects} | self.logs[i].take()
 
+    def conclude(self, i: int, info: Mapping[str, Any]) -> None:
+        """Column i's episode has ended with this info. Some environments speak only of their successes."""
+        log = self.logs[i]
+        if self.tells_success or SUCCESS in info:
+            self.tells_success = True
+            log.note({SUCCESS: bool(np.all(info.get(SUCCESS)))}, [SUCCESS])
+        if self._unseen_keys and not self.whereabouts:
+            for key in (key for key in self._unseen_keys if key not in log.entries):
+                hint = did_you_mean(key, map(str, info))
+                notify(f"info_keys names '{key}', which the first episode's info never held.{hint}")
+            self._unseen_keys = ()
+
     def take_logs(self) -> list[dict[str, Any]]:
         """Means need not wait for the episode's end, which may never come."""
         finished, self.finished_logs = self.finished_logs, []
+        for _, log in finished if self.tells_success else ():
+            if SUCCESS in log:
+                log[SUCCESS_RATE] = log.pop(SUCCESS)
         return [log for _, log in finished] + [log.take(only_means=True) for log in self.logs]
 
     def blank_rollout(self, steps: int) -> Rollout:
@@ -109,6 +129,7 @@ class Envs:
         return {
             "current": {name: array.copy() for name, array in self.current.items()},
             "steps_taken": self.steps_taken,
+            "tells_success": self.tells_success,
             "logs": [{key: list(entry) for key, entry in log.entries.items()} for log in self.logs],
         }
 
@@ -116,7 +137,7 @@ class Envs:
         """Returns the columns that had to start a fresh episode, each with the reason."""
         for name, array in self.current.items():
             array[...] = state["current"][name]
-        self.steps_taken = state["steps_taken"]
+        self.steps_taken, self.tells_success = state["steps_taken"], state.get("tells_success", False)
         self.logs = [EpisodeLog({k: list(v) for k, v in entries.items()}) for entries in state["logs"]]
         return {}
 

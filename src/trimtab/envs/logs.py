@@ -1,7 +1,7 @@
 """What an environment logs, as info["log"] = {key: value} or {key: (value, reduction)}."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,8 @@ COMBINE: dict[str, Callable[[Any, Any], Any]] = {
     "max": lambda old, new: float(np.maximum(old, new)),
     "last": lambda old, new: new,
 }
+
+SUCCESS, SUCCESS_RATE = "is_success", "success_rate"
 
 
 class Several(list[Any]):
@@ -52,6 +54,15 @@ class EpisodeLog:
                 old[1:] = COMBINE[reduction](old[1], value), old[2] + 1
             else:
                 self.entries[str(key)] = [reduction, value, 1]
+
+    def note(self, info: Mapping[str, Any], keys: Iterable[str]) -> None:
+        """Keep the latest value of these entries of `info`."""
+        for key in keys:
+            if (value := info.get(key)) is None:
+                continue
+            if not (isinstance(value, str) or _is_number(value)):
+                raise TrimtabError(f"info[{key!r}] is {value!r:.80}, and only a number or text is logged.")
+            self.entries[key] = ["last", str(value) if isinstance(value, str) else float(value), 1]
 
     def take(self, only_means: bool = False) -> dict[str, Any]:
         """Remove and return the reduced values."""

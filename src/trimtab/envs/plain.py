@@ -83,6 +83,7 @@ class PlainEnvs(Envs):
         observation, info = self._reset(i)
         self.reader.write(arrays, index, observation, self.reader.mask_of(self.envs[i], info))
         self.logs[i].add(info.get("log"))
+        self.logs[i].note(info, self.info_keys)
 
     def _actions(self, rollout: Rollout, t: int) -> Any:
         if self.discrete:
@@ -114,10 +115,13 @@ class PlainEnvs(Envs):
                         self.logs[i].add(info["log"])
                     if "action_mask" in info:
                         reader.require_masks()
+                    if self.info_keys:
+                        self.logs[i].note(info, self.info_keys)
                 if terminated or truncated:
                     ended = True
                     rollout.terminated[t, i], rollout.truncated[t, i] = terminated, not terminated
                     reader.write(rollout.finals, (t, i), observation, reader.mask_of(env, info), final=True)
+                    self.conclude(i, info)
                     if self.logs[i].entries:
                         self.finished_logs.append((i, self.logs[i].take()))
                     self._next_episode(i, rollout.inputs, (t + 1, i))
@@ -170,6 +174,9 @@ class PlainEnvs(Envs):
         if fault := self.reader.fault(self.current, i):
             raise TrimtabError(f"{fault[1]}.")
         self.logs[i].add(info.get("log"))
+        self.logs[i].note(info, self.info_keys)
+        if final:
+            self.conclude(i, info)
 
     def call(self, name: str) -> list[Any]:
         return [env.get_wrapper_attr(name)() for env in self.envs]

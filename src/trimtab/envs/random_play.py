@@ -20,7 +20,7 @@ class Player(ExitStack):
     def __init__(self, task: Task) -> None:
         super().__init__()
         if task.splits:
-            task = Task(task.make_env, train=next(iter(task.splits.values())), env_args=task.env_args)
+            task = task.replace(splits={"train": next(iter(task.splits.values()))}, replayable=True)
         self.options = {"scenario": task.splits["train"][0]} if task.splits else None
         self.envs = self.enter_context(open_envs(task))
         self.interface = interface = self.envs.interface()

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,9 +13,11 @@ from trimtab.envs import atari, making
 from trimtab.envs.digests import digest, fingerprint
 from trimtab.envs.scenarios import Head
 from trimtab.envs.simulator import SimulatorEnv
+from trimtab.envs.wrapping import wrapped
 from trimtab.errors import TrimtabError, did_you_mean
 
 SPLITS = ("train", "val", "test")
+EVALUATION_ENVS = 8
 
 
 class Task:
@@ -25,6 +28,10 @@ class Task:
     needs only `len` and indexing, so it can be lazy. Set `replayable=False` for hardware or a live
     service: a resume then starts fresh episodes instead of repeating recorded actions.
     """
+
+    # A Trainer gives these to its own copy of the task.
+    wrappers: tuple[Any, ...] = ()
+    info_keys: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -83,7 +90,7 @@ class Task:
     def label(self) -> str:
         """Tells tasks apart in sweeps and reports, by their data. It cannot see a change in their code."""
         splits = [fingerprint(self.splits[name]) for name in ("train", "val") if name in self.splits]
-        return digest([self.make_env, self.env_args, splits])[:8]
+        return digest([self.make_env, self.env_args, splits, *self.wrappers])[:8]
 
     @property
     def atari(self) -> bool:
@@ -94,8 +101,13 @@ class Task:
         """The task for a policy that was trained on `space`: raw Atari screens are not preprocessed."""
         if not (atari.is_screen(space) and self.atari):
             return self
+        return self.replace(env_args={"preprocess": False} | self.env_args)
+
+    def replace(self, **attributes: Any) -> "Task":
+        """A copy with other `env_args`, `splits`, `wrappers` or `info_keys`."""
         task = copy.copy(self)
-        task.env_args = {"preprocess": False} | self.env_args
+        vars(task).pop("label", None)
+        vars(task).update(attributes)
         return task
 
     def scenarios(self, split: str | None) -> Sequence[Any] | None:
@@ -110,18 +122,35 @@ class Task:
 
     def first(self, count: int) -> "Task":
         """The same task on the first scenarios of each split."""
-        task = copy.copy(self)
-        task.splits = {name: Head(scenarios, count) for name, scenarios in self.splits.items()}
-        return task
+        return self.replace(splits={name: Head(scenarios, count) for name, scenarios in self.splits.items()})
+
+    def _size_parameter(self) -> inspect.Parameter | None:
+        function = making.imported(self.make_env) if isinstance(self.make_env, str) else self.make_env
+        try:
+            found = inspect.signature(function).parameters.get("num_envs")
+        except (TypeError, ValueError):
+            return None
+        return None if "num_envs" in self.env_args else found
+
+    @property
+    def own_size(self) -> int | None:
+        """The default of the function's `num_envs` argument, if it has one."""
+        default = getattr(self._size_parameter(), "default", None)
+        return default if isinstance(default, int) else None
 
     def make(self, batch: int | None = None) -> Any:
-        """A new environment. Given `batch`, a built-in id makes its batched form."""
+        """A new environment. Given `batch`, a built-in id makes its batched form, unless it is wrapped."""
+        arguments = self.env_args
+        if self._size_parameter():
+            arguments = arguments | {"num_envs": batch or self.own_size or EVALUATION_ENVS}
         if not isinstance(self.make_env, str):
-            env = making.call(self.make_env, self.env_args)
+            env = making.call(self.make_env, arguments)
         else:
-            env = making.make_env(self.make_env, **self.env_args)
-            if batch and self.make_env.startswith("trimtab/"):
-                env = making.make_batched(self.make_env, batch, self.env_args)
+            env = making.make_env(self.make_env, **arguments)
+            if batch and self.make_env.startswith("trimtab/") and not self.wrappers:
+                env = making.make_batched(self.make_env, batch, arguments)
+        for wrapper in self.wrappers:
+            env = wrapped(env, wrapper)
         if not hasattr(env, "unwrapped"):
             return env
         if id(env.unwrapped) in self._in_use:
@@ -137,8 +166,16 @@ class Task:
         env.close()
 
 
-def as_task(task: Any, env_args: Mapping[str, Any] | None = None) -> Task:
+def as_task(
+    task: Any,
+    env_args: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Any] = (),
+    info_keys: Sequence[str] = (),
+) -> Task:
     """A Task from whatever users may give for one. A "module:name" may also name a Task."""
+    if wrappers or info_keys:
+        task = as_task(task, env_args)
+        return task.replace(wrappers=(*task.wrappers, *wrappers), info_keys=(*task.info_keys, *info_keys))
     if isinstance(task, Task):
         if env_args:
             raise TrimtabError("With a Task, give env_args to the Task itself.")

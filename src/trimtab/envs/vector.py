@@ -20,6 +20,7 @@ from trimtab.envs.interface import (
     episode_seed,
     legal_actions,
 )
+from trimtab.envs.logs import SUCCESS
 from trimtab.envs.restoring import Recording
 from trimtab.envs.task import Task
 from trimtab.envs.vector_finals import FinalsWatch
@@ -43,7 +44,7 @@ class VectorEnvs(Envs):
         *self.wrappers, inner = self.layers
         self.declared = declared_mode(self.layers)
         self.mode = self.declared or AutoresetMode.NEXT_STEP
-        self.parts = parts_of(inner, self.mode is AutoresetMode.SAME_STEP, task.replayable)
+        self.parts = parts_of(inner, self.mode is AutoresetMode.SAME_STEP, task)
         self.layers += self.parts.layers
         self.lessons = atari.unclip(env) if atari.is_emulator(inner) else atari.lessons_of(self.layers)
         self.resetting = np.zeros(self.size, np.bool_)
@@ -209,7 +210,7 @@ class VectorEnvs(Envs):
                     mask = info_of(final_info, i).get("action_mask")
                     self._write_one(rollout.finals, (t,), i, final, mask, final=True)
             self._log(final_info, finished)
-            self._close_logs(finished)
+            self._close_logs(final_info, finished)
             self._write(rollout.inputs, (t + 1,), observations, info)
             self._log(info, range(self.size))
         else:
@@ -218,7 +219,7 @@ class VectorEnvs(Envs):
             for name in self.current:
                 rollout.finals[name][t] = rollout.inputs[name][t + 1]
             self._log(info, range(self.size))
-            self._close_logs(over.nonzero()[0].tolist())
+            self._close_logs(info, over.nonzero()[0].tolist())
         for i in finished:
             self.check(rollout.finals, (t, i), i)
         if self.mode is AutoresetMode.DISABLED:
@@ -264,8 +265,12 @@ class VectorEnvs(Envs):
         if "log" in info:
             for i in which:
                 self.logs[i].add(info_of(info, i).get("log"))
+        for i in which if self.info_keys else ():
+            self.logs[i].note(info_of(info, i, self.info_keys), self.info_keys)
 
-    def _close_logs(self, which: list[int]) -> None:
+    def _close_logs(self, info: dict, which: list[int]) -> None:
+        for i in which:
+            self.conclude(i, info_of(info, i, [SUCCESS]))
         self.finished_logs += [(i, self.logs[i].take()) for i in which if self.logs[i].entries]
 
     def finish(self, rollout: Rollout) -> None:

@@ -1,5 +1,6 @@
 """What a VectorEnv says of itself in `metadata`, and of its columns in `info`."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -23,11 +24,10 @@ def declared_mode(layers: list[Any]) -> AutoresetMode | None:
         ) from None
 
 
-def info_of(info: dict, i: int) -> dict[str, Any]:
-    """One column's part of the keys that are read from a batched info."""
-    return column(
-        {key: info[key] for key in ("log", "_log", "action_mask", "_action_mask") if key in info}, i
-    )
+def info_of(info: dict, i: int, keys: Iterable[str] = ("log", "action_mask")) -> dict[str, Any]:
+    """One column's part of these keys of a batched info."""
+    found = column({name: info[name] for key in keys for name in (key, f"_{key}") if name in info}, i)
+    return {key: value for key, value in found.items() if value is not None}
 
 
 def column(batch: Any, i: int) -> Any:
@@ -40,11 +40,10 @@ def column(batch: Any, i: int) -> Any:
 
 
 def batched(info: Any) -> dict[str, Any]:
-    """Undoes DictInfoToList, for the keys that are read."""
+    """Undoes DictInfoToList."""
     if isinstance(info, dict):
         return info
     if not np.iterable(info) or not all(isinstance(each or {}, dict) for each in info):
         raise TrimtabError(f"A VectorEnv's info should be a dict, not {type(info).__name__}.")
     infos = [each or {} for each in info]
-    keys = (key for key in ("log", "action_mask", "final_obs", "final_info") if any(key in i for i in infos))
-    return {key: [each.get(key) for each in infos] for key in keys}
+    return {key: [each.get(key) for each in infos] for key in set().union(*infos)}

@@ -12,6 +12,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from trimtab.envs import restoring
 from trimtab.envs.interface import call_action_masks, layers_of
+from trimtab.envs.task import Task
 from trimtab.errors import TrimtabError
 
 
@@ -120,15 +121,19 @@ def _overwrites_observations(env: gym.Env) -> bool:
     return not data_equivalence(kept, observation)
 
 
-def parts_of(vector: Any, same_step: bool, replayable: bool) -> Parts:
+def parts_of(vector: Any, same_step: bool, task: Task) -> Parts:
     if not isinstance(vector, SyncVectorEnv | AsyncVectorEnv):
         return Parts(vector)
-    vector._add_info = functools.partial(_add_info, vector._add_info)  # type: ignore[method-assign]
-    return _Sync(vector) if isinstance(vector, SyncVectorEnv) else _Async(vector, same_step, replayable)
+    vector._add_info = functools.partial(_add_info, vector._add_info, task.info_keys)  # type: ignore[method-assign]
+    return _Sync(vector) if isinstance(vector, SyncVectorEnv) else _Async(vector, same_step, task.replayable)
 
 
-def _add_info(add: Callable[..., Any], batch: dict[str, Any], info: dict[str, Any], i: int) -> Any:
+def _add_info(
+    add: Callable[..., Any], keys: tuple[str, ...], batch: dict[str, Any], info: dict[str, Any], i: int
+) -> Any:
     """Gymnasium batches a value in the first part's type, so an int there would floor the others."""
     if isinstance(log := info.get("log"), dict):
         info = info | {"log": {key: float(v) if isinstance(v, Real) else v for key, v in log.items()}}
+    if keys:
+        info = info | {key: float(info[key]) for key in keys if isinstance(info.get(key), Real)}
     return add(batch, info, i)

@@ -42,6 +42,12 @@ class NonTensor(spaces.Space[Any]):
 NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
+def _is_foreign(space: Any) -> bool:
+    """Gymnasium's other spaces hold numbers, which the user means the network to see."""
+    numbers = spaces.Sequence | spaces.Graph | spaces.OneOf
+    return isinstance(space, spaces.Space) and not isinstance(space, numbers)
+
+
 @dataclass(frozen=True)
 class Leaf:
     name: str
@@ -66,6 +72,8 @@ class Layout:
         self.root = root
         self.nested = isinstance(space, spaces.Dict | spaces.Tuple)
         self.leaves: dict[str, Leaf] = {}
+        self.foreign: dict[str, str] = {}
+        """The fields of a third party's own space, which count as NonTensor, each with its class's name."""
         for leaf in self._walk(space, ()):
             if leaf.name in self.leaves or leaf.name.startswith("#"):
                 raise TrimtabError(
@@ -90,6 +98,9 @@ class Layout:
             yield Leaf(self._name(path), path, space, tuple(space.shape or ()), np.dtype(space.dtype))
         elif isinstance(space, spaces.Text | NonTensor):
             yield Leaf(self._name(path), path, space, (), np.dtype(object))
+        elif path and self.root != "action" and _is_foreign(space):
+            self.foreign[self._name(path)] = type(space).__name__
+            yield Leaf(self._name(path), path, NonTensor(), (), np.dtype(object))
         else:
             raise TrimtabError(
                 f"{self.describe(self._name(path))} is a {type(space).__name__} space, which trimtab does "

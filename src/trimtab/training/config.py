@@ -2,10 +2,13 @@
 
 import copy
 import enum
+import functools
+import json
 import os
 import re
 import tomllib
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import PurePath
 from typing import Any, ClassVar, Literal
 
@@ -16,6 +19,7 @@ from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, Positi
 from trimtab.algorithms.registry import algorithm_class, algorithm_name
 from trimtab.envs.making import imported
 from trimtab.envs.task import Task
+from trimtab.envs.wrapping import maker_of, name_of
 from trimtab.errors import TrimtabError, did_you_mean
 from trimtab.kit.settings import Algorithm
 from trimtab.metrics.writers import CsvWriter, TensorBoardWriter
@@ -58,6 +62,7 @@ class RunConfig(Settings):
         "writers",
         "progress",
         "log_level",
+        "info_keys",
         "checks",
         "checkpoint_every",
         "checkpoint_seconds",
@@ -126,6 +131,10 @@ class RunConfig(Settings):
     """Callbacks, called in this order."""
     env_args: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for making the environment."""
+    wrappers: tuple[Any, ...] = ()
+    """Gymnasium wrappers, innermost first: callables, "module:name", or tables with `name` and arguments."""
+    info_keys: tuple[str, ...] = ()
+    """Entries of `info` whose last value in each episode is logged under env/, and reported."""
     algorithm: Algorithm
     """The algorithm and its settings."""
 
@@ -136,6 +145,7 @@ class RunConfig(Settings):
         data = {key: value for key, value in data.items() if key != PYTHON}
         _refuse_markers(data)
         values: dict[str, Any] = _with_nones(data) | {"env_args": env_arguments(data)}
+        values["wrappers"] = env_wrappers(data)
         for key, kind in (("env", str), ("transforms", list), ("callbacks", list), ("writers", list)):
             if not isinstance(values.get(key) or kind(), kind):
                 raise TrimtabError(f"The setting '{key}' must be {'text' if kind is str else 'a [list]'}.")
@@ -158,6 +168,7 @@ class RunConfig(Settings):
         name = algorithm_name(kind)
         settings = self.algorithm.model_dump()
         env, arguments = self.env, self.env_args
+        wrappers = [*(env.wrappers if isinstance(env, Task) else ()), *self.wrappers]
         if isinstance(env, Task) and env.name and env.replayable and not env.splits:
             arguments, env = env.env_args, env.name
         values = {key: getattr(self, key) for key in type(self).model_fields} | {
@@ -165,6 +176,7 @@ class RunConfig(Settings):
             "algorithm": {"name": name} | settings,
             "dataset": marker(self.dataset) if isinstance(self.dataset, Mapping) else self.dataset,
             "env_args": env_args.encode(arguments),
+            "wrappers": [_wrapper_entry(wrapper) for wrapper in wrappers],
             "transforms": [_marked(transform_to_data(transform)) for transform in self.transforms],
             "writers": [_writer_name(writer) for writer in self.writers],
             # Those without state are only among the facts, as a resume may add or drop one.
@@ -185,6 +197,8 @@ class RunConfig(Settings):
         for key, value in self.algorithm:
             if key not in table["algorithm"] or _has_marker(table["algorithm"][key]):
                 objects[f"algorithm.{key}"] = value
+        for place, (wrapper, entry) in enumerate(zip(wrappers, table["wrappers"], strict=True)):
+            objects[f"wrappers.{place}"] = _wrapper_object(wrapper, entry)
         for place, transform in enumerate(self.transforms):
             objects[f"transforms.{place}"] = transform if _has_marker(table["transforms"][place]) else None
         facts: dict[str, str] = {}
@@ -235,6 +249,32 @@ def env_arguments(data: Mapping[str, Any]) -> dict[str, Any]:
         raise TrimtabError("The setting 'env_args' must be a table: [env_args], then name = value.")
     _refuse_markers({"env_args": table})
     return {key: env_args.decode(value) for key, value in table.items()}
+
+
+def env_wrappers(data: Mapping[str, Any]) -> list[Any]:
+    wrappers = data.get("wrappers", [])
+    if not isinstance(wrappers, list):
+        raise TrimtabError("The setting 'wrappers' must be a [list].")
+    _refuse_markers({"wrappers": wrappers})
+    return env_args.decode(wrappers)
+
+
+def _wrapper_object(wrapper: Any, entry: Any) -> Any:
+    """What the entry does not say of a wrapper."""
+    if _has_marker(entry):
+        return wrapper
+    return None if name_of(entry).startswith("gymnasium.") else maker_of(wrapper)
+
+
+def _wrapper_entry(wrapper: Any) -> Any:
+    """One of Gymnasium's goes by its name, so that the command line can use the run."""
+    if isinstance(wrapper, Mapping):
+        return env_args.encode({**wrapper, "name": _wrapper_entry(wrapper.get("name"))})
+    if isinstance(wrapper, functools.partial) and not wrapper.args:
+        return _wrapper_entry({"name": wrapper.func} | wrapper.keywords)
+    if isinstance(wrapper, type) and getattr(gym.wrappers, wrapper.__name__, None) is wrapper:
+        return f"gymnasium.wrappers:{wrapper.__name__}"
+    return wrapper if isinstance(wrapper, str) else marker(wrapper)
 
 
 def _refuse_markers(data: Mapping[str, Any]) -> None:
@@ -296,7 +336,7 @@ def _flat(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def parse_value(text: str) -> Any:
-    """A value typed on the command line: TOML, or else plain text."""
+    """A value typed on the command line: TOML, JSON, or else plain text."""
     text = text.strip()
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
@@ -305,7 +345,9 @@ def parse_value(text: str) -> Any:
     if re.fullmatch(r"\(.*\)", text):
         text = f"[{text[1:-1]}]"
     try:
-        return tomllib.loads(f"value = {text}")["value"]
+        with suppress(ValueError):
+            return tomllib.loads(f"value = {text}")["value"]
+        return json.loads(text) if text.startswith(("{", "[")) or text == "null" else text
     except RecursionError:
         raise TrimtabError(f"{text:.20}... is nested too deeply. The limit is {DEEPEST} levels.") from None
     except ValueError:

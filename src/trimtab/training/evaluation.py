@@ -12,6 +12,7 @@ from typing import Any
 
 from trimtab.collect.episodes import Plan, Player, play
 from trimtab.compute.scope import torch_scope
+from trimtab.envs.logs import SUCCESS, SUCCESS_RATE
 from trimtab.envs.task import Task, as_task
 from trimtab.errors import TrimtabError, notify
 from trimtab.functional.intervals import student_quantile
@@ -43,13 +44,18 @@ class Report:
         margin = student_quantile(0.975, count - 1) * error
         return self.mean_return - margin, self.mean_return + margin
 
+    @property
+    def success_rate(self) -> float | None:
+        """The share of episodes that ended with a true info["is_success"]; None if none gave it."""
+        return self.means().get(SUCCESS_RATE)
+
     def means(self) -> dict[str, float]:
         """The mean of the return, the length and each logged number, over the episodes that have it."""
         columns: dict[str, list[float]] = {}
         for row in self.episodes:
             for key, value in row.items():
                 if key not in ("episode", "scenario", "capped") and type(value) in (int, float):
-                    columns.setdefault(key, []).append(value)
+                    columns.setdefault(SUCCESS_RATE if key == SUCCESS else key, []).append(value)
         return {key: sum(values) / len(values) for key, values in columns.items()}
 
     def to_csv(self, path: str | Path | None = None) -> str:
@@ -63,11 +69,12 @@ class Report:
         return text.getvalue()
 
     def __repr__(self) -> str:
+        success = "" if (rate := self.success_rate) is None else f", success rate {rate:.0%}"
         if len(self.episodes) == 1:
-            return f"Return {self.mean_return:.6g} in 1 episode"
+            return f"Return {self.mean_return:.6g} in 1 episode{success}"
         low, high = self.interval
         interval = f"95% interval {low:.5g} to {high:.5g}"
-        return f"Mean return {self.mean_return:.5g} ({interval}) over {len(self.episodes)} episodes"
+        return f"Mean return {self.mean_return:.5g} ({interval}) over {len(self.episodes)} episodes{success}"
 
 
 def run_evaluation(
@@ -97,6 +104,8 @@ def run_evaluation(
             f"{MOST_EPISODES:,}. Use fewer."
         )
     rows = run(Plan(range(count), split, **plan))
+    if any(SUCCESS in row for row in rows):
+        rows = [row | {SUCCESS: row.get(SUCCESS, 0.0)} for row in rows]
     if capped := [row for row in rows if row["capped"]]:
         notify(
             f"{len(capped)} of {count} evaluation episodes had not ended after {capped[0]['length']:,} steps "

@@ -8,7 +8,7 @@ from typing import Any
 from trimtab.compute.step import Compute
 from trimtab.envs.digests import fingerprint
 from trimtab.envs.factory import open_envs
-from trimtab.envs.task import Task
+from trimtab.envs.task import EVALUATION_ENVS, Task
 from trimtab.errors import TrimtabError, notify
 from trimtab.kit import Context, Critics, Offline, OffPolicy, Replay, WithCritic
 from trimtab.kit.saving import LearnerState
@@ -20,8 +20,6 @@ from trimtab.training.atari import task_as_stored, with_frame_stack
 from trimtab.training.config import RunConfig
 from trimtab.training.run_folder import policy_to_take
 from trimtab.training.sources import Acting, Source
-
-EVALUATION_ENVS = 8
 
 
 class Training:
@@ -43,7 +41,9 @@ class Training:
                 f"{name} learns by acting. For a data set alone, use BC, IQL or CQL; given a task too, "
                 "off-policy algorithms put it in their replay."
             )
-        self.num_envs = config.num_envs or (algorithm.default_num_envs if acts else EVALUATION_ENVS)
+        own_size = ((task and task.own_size) or 0) * config.workers
+        usual = (own_size or algorithm.default_num_envs) if acts else EVALUATION_ENVS
+        self.num_envs = config.num_envs or usual
         self.inputs: dict[str, Any] = {"splits": {}, "env_args": {}, "dataset": None}
         stored, interface = policy_to_take(run_dir, config.initial_weights), None
         transforms = keeping_layout(config.transforms, stored["transforms"] if stored else [])

@@ -86,7 +86,7 @@ class Trainer:
         self._task = (
             None
             if (self._offline or config.dataset is not None) and task is None
-            else as_task(task, config.env_args)
+            else as_task(task, config.env_args, config.wrappers, config.info_keys)
         )
         if config.fast_dev_run and self._task:
             self._task = self._task.first(config.fast_dev_run)
