@@ -16,6 +16,8 @@ def _from_1(tree: dict[str, Any]) -> None:
     if "policy" in tree:
         tree["policy"] |= {"attributes": {}, "witness": None}
         tree["policy"]["architecture"]["critic_network"] = False
+        # Only the algorithms that start from orthogonal weights could scale rewards.
+        tree["policy"]["reward_scale"] = None if tree["policy"]["architecture"]["orthogonal"] else 1.0
         if _may_be_read_differently(tree["policy"]):
             for transform in tree["policy"]["transforms"]:
                 if "name" in transform:

@@ -49,7 +49,7 @@ class Adam(nn.Module):
     ) -> None:
         """`rates` has learning rates by the start of a parameter's name; "" is for all others."""
         super().__init__()
-        self.rates, self.clips, self.decays = rates or {}, max_grad_norm is not None, weight_decay > 0
+        self.rates = rates or {}
         self._named = named_parameters if callable(named_parameters) else list(named_parameters).copy
         if not (names := self._trainable()):
             raise TrimtabError("There is nothing to train: every parameter is frozen (requires_grad=False).")
@@ -59,13 +59,20 @@ class Adam(nn.Module):
             self.register_buffer(name, like.new_zeros(0))
         for name in ("count", "faults"):
             self.register_buffer(name, like.new_zeros((), dtype=torch.int64))
-        constants = [*betas, eps, weight_decay, max_grad_norm or torch.inf]
-        self.register_buffer("constants", like.new_tensor(constants, dtype=torch.float64), persistent=False)
+        self.register_buffer("constants", like.new_zeros(5, dtype=torch.float64), persistent=False)
+        self.configure(betas, eps, weight_decay, max_grad_norm)
         self.witnessed: list[Witnessed] | None = None
         self.trained: list[Tensor] = []
         self.spans: list[slice] = []
         self.missed: list[int] = []  # How many steps had been taken when each parameter joined.
         self.refresh()
+
+    def configure(
+        self, betas: tuple[float, float], eps: float, weight_decay: float, max_grad_norm: float | None
+    ) -> None:
+        self.clips, self.decays = max_grad_norm is not None, weight_decay > 0
+        constants = [*betas, eps, weight_decay, max_grad_norm or torch.inf]
+        self.constants.copy_(self.constants.new_tensor(constants))
 
     def _trainable(self) -> dict[Tensor, str]:
         names: dict[Tensor, str] = {}

@@ -83,11 +83,16 @@ class Floats:
     """Each numeric setting's present value as a 0-d tensor, by attribute. A new value compiles nothing."""
 
     def __init__(self, settings: Mapping[str, Any], device: torch.device) -> None:
+        self.follow(settings, device)
+
+    def follow(self, settings: Mapping[str, Any], device: torch.device) -> None:
+        """In place, for the settings that were numbers before."""
         self._schedules = {name: value for name, value in settings.items() if isinstance(value, Schedule)}
         for name, value in settings.items():
             if value is None or name in self._schedules or type(value) in (int, float):
                 now = None if value is None else torch.tensor(float(value_at(value, 0)), device=device)
-                setattr(self, name, now)
+                old = vars(self).get(name)
+                setattr(self, name, now if old is None or now is None else old.copy_(now))
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"No numeric setting is named '{name}'.{did_you_mean(name, vars(self))}")

@@ -98,6 +98,11 @@ class Step:
             self._modes, self._run = _modes(self.module, self.training), self._first_call
         return touched
 
+    def reopen(self) -> None:
+        """A setting has changed that a trace may have frozen: the next call chooses again how to run."""
+        self._run = self._first_call
+        self.compute.paths.pop(self.name, None)
+
     def rehearse(self, inputs: Tensors) -> tuple[Tensors, Tensors]:
         """The outputs of an eager call and the module's tensors after it, leaving no trace."""
         return self._rehearse(self._eager, inputs)

@@ -162,10 +162,14 @@ class Part(nn.Module):
     """Something that a learner holds, and that hears of what happens in the run."""
 
     learner: Any
+    follows: tuple[str, ...] = ()
+    """The settings that it reads when it is built, and again in `follow_settings`. These may change."""
 
     def __init__(self, learner: Learner) -> None:
         super().__init__()
         vars(self)["learner"] = learner  # Not as a submodule.
+
+    def follow_settings(self) -> None: ...
 
     def begin(self, iteration: int, touched: bool) -> None:
         """An iteration begins. `touched`: the user has frozen or replaced something in a network."""

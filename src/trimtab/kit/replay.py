@@ -32,6 +32,7 @@ class Replay(Part):
     """
 
     errors: Tensor
+    follows = ("gamma", "n_step", "update_every", "updates_per_step")
 
     def __init__(
         self,
@@ -56,9 +57,7 @@ class Replay(Part):
         self.priorities = Prioritized(settings.priority_alpha) if self.acts and settings.prioritized else None
         self.store = Store(ring, self.priorities or Uniform(), settings.gamma, getattr(settings, "n_step", 1))
         self.recorded = context.dataset and Recorded(context.dataset, policy, rewards, scale_rewards)
-        if self.acts:
-            every = settings.update_every or 1 / settings.updates_per_step
-            learner.stride = max(round(min(every / context.num_envs, settings.rollout_steps)), 1)
+        self.follow_settings()
 
         # The arrays are allocated once: what is written to them, `batch` holds.
         self.drawn = drawn = ring.allocate(size)
@@ -78,7 +77,16 @@ class Replay(Part):
             )
         self.register_buffer("errors", torch.full((size,), -1.0), persistent=False)
 
+    def follow_settings(self) -> None:
+        learner, settings = self.learner, self.learner.settings
+        if self.acts:
+            self.store.gamma, self.store.n_step = float(settings.gamma), settings.n_step
+            every = settings.update_every or 1 / settings.updates_per_step
+            learner.stride = max(round(min(every / learner.context.num_envs, settings.rollout_steps)), 1)
+
     def begin(self, iteration: int, touched: bool) -> None:
+        if self.recorded:
+            self.learner.policy.reward_scale = float(self.recorded.reward_scale)
         if iteration == 1 and self.recorded:
             self.recorded.fit_statistics()
 

@@ -35,6 +35,7 @@ class Rollouts(Part):
     def rewards(self, rollout: Rollout) -> np.ndarray:
         """The rewards to learn from, in float32. Call it once for each rollout."""
         if not self.learner.settings.scale_rewards:
+            self.learner.policy.reward_scale = 1.0
             return rollout.rewards.astype(np.float32)
         carry = self.discounted.cpu().numpy()
         returns = running_returns(rollout.rewards, rollout.ended, carry, self.learner.settings.gamma)
@@ -43,6 +44,7 @@ class Rollouts(Part):
         moments = self.returns.moments
         # Returns that have never varied have no spread to go by, so their size stands in for it.
         scale = max(float(moments.variance) ** 0.5, 0.01 * abs(float(moments.mean)), 1e-8)
+        self.learner.policy.reward_scale = scale
         return (rollout.rewards / scale).astype(np.float32)
 
     def state_values(self, inputs: Arrays) -> np.ndarray:

@@ -76,6 +76,8 @@ class Policy(nn.Module):
         self.state_spaces = self.transforms.past_spaces | memory
         # How much a policy that explores by level (epsilon, say) does so when asked to act at random.
         self.exploration: float | None = None
+        # What rewards were divided by before its values were learnt from them. None: that was not stored.
+        self.reward_scale: float | None = 1.0
         self.eval()
         self.reset(seed=0)
         if self.private:
@@ -287,6 +289,7 @@ class Policy(nn.Module):
         """What can change in a policy during a run."""
         return {
             "exploration": self.exploration,
+            "reward_scale": self.reward_scale,
             # A pickled tensor would bring along the optimiser's whole buffer, of which it is a view.
             "weights": {
                 name: value.cpu().numpy().copy() if isinstance(value, Tensor) else value
@@ -300,7 +303,7 @@ class Policy(nn.Module):
         """False if the policy then computes something else than the one that the snapshot is from."""
         load_weights(self, snapshot["weights"])
         load_attributes(self, snapshot["attributes"])
-        self.exploration = snapshot["exploration"]
+        self.exploration, self.reward_scale = snapshot["exploration"], snapshot.get("reward_scale")
         return not disagrees(self, snapshot["witness"])
 
     @classmethod

@@ -30,6 +30,7 @@ class Recorded:
         if policy.mask_source:
             self.inputs[MASK] = self._masks()
         self.usable = np.flatnonzero(dataset.complete | (not with_rewards))
+        self.reward_scale = 1.0
         self.rewards = self._rewards(scale_rewards) if with_rewards else None
 
     def _rewards(self, scaled: bool) -> np.ndarray:
@@ -44,7 +45,10 @@ class Recorded:
             )
         if left_out := len(rewards) - len(self.usable):
             notify(f"{left_out:,} truncated steps are left out, as the data set has no 'next_observations'.")
-        return rewards / (np.sqrt(np.mean(rewards.astype(np.float64) ** 2)) or 1) if scaled else rewards
+        if not scaled:
+            return rewards
+        self.reward_scale = np.sqrt(np.mean(rewards.astype(np.float64) ** 2)) or 1
+        return rewards / self.reward_scale
 
     def sample(self, rng: np.random.Generator, batch: Transitions, gamma: float) -> None:
         batch.indices[:] = self.usable[rng.integers(len(self.usable), size=len(batch.indices))]
