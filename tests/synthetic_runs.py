@@ -34,8 +34,11 @@ def healthy_columns(rows, seed, final):
     }
 
 
-def write_run(folder, *, seed=0, rows=100, final=400.0, columns=None, config=None, **algorithm):
-    """A healthy run, but for `columns`. NaN leaves a key out of a row, and None out of the run."""
+def write_run(folder, *, seed=0, rows=100, final=400.0, columns=None, config=None, bare=False, **algorithm):
+    """A healthy run, but for `columns`. NaN leaves a key out of a row, and None out of the run.
+
+    A `bare` run logs only its steps besides.
+    """
     folder.mkdir(parents=True)
     settings = {
         "env": "Made-up-v0",
@@ -44,7 +47,8 @@ def write_run(folder, *, seed=0, rows=100, final=400.0, columns=None, config=Non
         "algorithm": {"name": "ppo"} | algorithm,
     }
     (folder / "config.toml").write_text(tomli_w.dumps(settings | (config or {})), encoding="utf-8")
-    columns = healthy_columns(rows, seed, final) | (columns or {})
+    healthy = healthy_columns(rows, seed, final)
+    columns = ({"steps": healthy["steps"]} if bare else healthy) | (columns or {})
     lists = {
         key: np.broadcast_to(values, rows).tolist() for key, values in columns.items() if values is not None
     }

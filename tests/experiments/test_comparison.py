@@ -78,8 +78,27 @@ def test_a_setting_with_failures_ranks_below_intact_ones(tmp_path):
         ("sound", {}),
         ("lucky", {1: "It broke."}),
     ]
-    assert "only because some runs" in verdict(comparison_of(tmp_path))
+    assert "lucky has the highest mean, 9, but ranks lower because 1 of its 2" in verdict(
+        comparison_of(tmp_path)
+    )
     assert list(findings(comparison_of(tmp_path))) == [("1 run failed", "lucky (seed 1)", "It broke.")]
+
+
+@pytest.mark.parametrize(("score", "named"), [(9, True), (5, True), (4, False)])
+def test_the_verdict_names_a_best_setting_that_a_failure_holds_back(tmp_path, score, named):
+    write_trial(tmp_path, "lucky", {0: Outcome(scores=[score]), 1: Outcome(error="It broke.")})
+    write_trial(tmp_path, "first", {0: Outcome(scores=[5])})
+    write_trial(tmp_path, "second", {0: Outcome(scores=[1])})
+    text = verdict(comparison_of(tmp_path))
+    assert text.startswith("lucky has the highest mean") == named
+    assert "first from second (5 against 1)" in text
+
+
+def test_a_run_that_failed_before_validating_does_not_change_the_yardstick(tmp_path):
+    write_trial(tmp_path, "t", {0: Outcome(scores=[1]), 1: Outcome(error="It broke.")}, random_return=0)
+    write_run(tmp_path / "t/seed-0", columns={"episode/return": 3, "val/return": 7})
+    write_run(tmp_path / "t/seed-1", rows=2)
+    assert report(tmp_path, quiet=True)[0].strength == 7
 
 
 @pytest.mark.parametrize(
@@ -87,6 +106,7 @@ def test_a_setting_with_failures_ranks_below_intact_ones(tmp_path):
     [
         ([6, 7, 8, 9, 10], [1, 2, 3, 4, 5], "A is better than B: 8 against 3, winning 100%"),
         ([2, 4, 6, 8, 10], [1, 3, 5, 7, 9], "do not show that A is better than B"),
+        ([5, 5, 5, 5, 6], [5, 5, 5, 5, 5], "winning 60% of pairings of their runs, with ties as half"),
         ([100, 101, 102], [1, 2, 3], "Too few seeds to tell A from B"),
         ([100], [], "A-seed0 scores 100 over 1 seed. That is too few"),
     ],

@@ -1,4 +1,4 @@
-"""The numbers behind a report's charts. Drawing them is `page/report.js`'s job."""
+"""The numbers behind a report's charts. Drawing them is `page/charts.js`'s job."""
 
 import math
 from collections.abc import Sequence
@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from trimtab.experiments.comparison import Comparison, Setting
+from trimtab.experiments.comparison import Comparison, Setting, every_setting
 from trimtab.experiments.runs import Run, average_in_spans
 from trimtab.experiments.statistics import mean_curve
-from trimtab.experiments.tables import setting_text
+from trimtab.experiments.tables import MISSING, exact, setting_text
+from trimtab.metrics.csv_text import csv_safe
 
 RETURNS = {"episode/return": "Training return", "val/return": "Validation return"}
 DIAGNOSTICS = {
@@ -25,14 +26,16 @@ DIAGNOSTICS = {
 }
 BOOKKEEPING = ("steps", "iteration", "episodes", "seconds")
 
-# Curves lose resolution so that a page holds about this many points (some 10 MB), however much was logged.
+# Curves lose resolution so that the settings hold about this many points (some 10 MB), and the runs as many.
 POINTS_PER_PAGE = 400_000
 POINTS_PER_CURVE = 100
 
 
-def points_per_curve(comparisons: Sequence[Comparison]) -> int:
-    curves = sum(len(c.settings) * (len(diagnostic_titles(c)) + 2 * len(RETURNS)) for c in comparisons)
-    return max(10, min(POINTS_PER_CURVE, POINTS_PER_PAGE // curves))
+def points_per_curve(comparisons: Sequence[Comparison]) -> list[int]:
+    """For a setting's curves, and for a run's."""
+    sizes = [(len(c.settings), sum(len(setting.runs) for setting in c.settings)) for c in comparisons]
+    curves = np.dot([len(diagnostic_titles(c)) + 2 * len(RETURNS) for c in comparisons], sizes)
+    return (POINTS_PER_PAGE // curves).clip(10, POINTS_PER_CURVE).tolist()
 
 
 def diagnostic_titles(comparison: Comparison) -> dict[str, str]:
@@ -44,18 +47,32 @@ def diagnostic_titles(comparison: Comparison) -> dict[str, str]:
     return titles | {key: key for key in others if not key.startswith("time/")}
 
 
-def chart_data(comparison: Comparison, points: int) -> dict[str, Any]:
+def chart_data(comparison: Comparison, points: int, run_points: int) -> dict[str, Any]:
     charts = [(key, axis) for key in RETURNS for axis in ("steps", "seconds")]
     charts += [(key, "steps") for key in diagnostic_titles(comparison)]
+
+    def plotted(name: str, setting: Setting, runs: Sequence[Run], points: int) -> dict[str, Any]:
+        curves = {f"{axis}:{key}": _curve(runs, key, axis, points) for key, axis in charts}
+        return {"name": name, "cell": csv_safe(name), "random": setting.random_return, "curves": curves}
+
     return {
         "settings": [
-            {
-                "name": setting.name,
-                "random": setting.random_return,
-                "curves": {f"{axis}:{key}": _curve(setting.runs, key, axis, points) for key, axis in charts},
-                "time": _time_spent(setting.runs),
-            }
+            plotted(setting.name, setting, setting.survivors, points)
+            | {"time": _time_spent(setting.survivors)}
             for setting in comparison.settings
+        ],
+        "runs": [
+            plotted(run.name, setting, [run], run_points)
+            | {
+                "setting": index,
+                "error": setting.errors.get(run.seed),
+                "config": [
+                    (key, MISSING if value is None else str(exact(value)))
+                    for key, value in every_setting(run.config).items()
+                ],
+            }
+            for index, setting in enumerate(comparison.settings)
+            for run in setting.runs
         ],
         "parameters": _parameters(comparison.settings),
     }
@@ -74,7 +91,7 @@ def _curve(runs: Sequence[Run], key: str, axis: str, points: int) -> dict[str, A
         # A finished run keeps its last value, or the mean would jump as the quicker seeds drop out.
         reached = (grid <= x.max()) | (run.state == "finished")
         curve[reached] = np.interp(grid[reached], centres, means)
-    middle, low, high = mean_curve(curves)
+    middle, low, high = mean_curve(curves) if len(curves) > 1 else (curves[0], grid[:0], grid[:0])
     band = {"low": _rounded(low), "high": _rounded(high)} if np.isfinite(low).any() else {}
     return {"x0": start, "dx": (end - start) / max(len(grid) - 1, 1), "y": _rounded(middle)} | band
 
@@ -105,6 +122,7 @@ def _parameters(settings: Sequence[Setting]) -> dict[str, dict[str, Any]]:
                 trial = {
                     "setting": index,
                     "x": value,
+                    "cell": str(csv_safe(exact(value))),
                     "y": setting.mean.value,
                     "pruned": setting.trial.pruned,
                 }

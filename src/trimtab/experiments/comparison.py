@@ -54,9 +54,14 @@ class Setting:
         return Counter(run.state for run in self.runs)
 
     @cached_property
+    def survivors(self) -> list[Run]:
+        """The runs that did not fail. Every figure and curve of the setting is made of these."""
+        return [run for run in self.runs if run.state != "failed"]
+
+    @cached_property
     def scores(self) -> dict[int, float]:
         """By seed. A run that failed, or has nothing to show yet, has none."""
-        scores = {run.seed: _score(run, self.score_source) for run in self.runs if run.state != "failed"}
+        scores = {run.seed: _score(run, self.score_source) for run in self.survivors}
         return {seed: score for seed, score in scores.items() if score is not None}
 
     @property
@@ -82,9 +87,8 @@ class Setting:
         return self.trial.random_return if self.trial else random_return_if_safe(self.config)
 
     def measures(self, runs: Sequence[Run] | None = None) -> Measures:
-        """Means over `runs` (by default, all that did not fail), and the consistency between them."""
-        runs = [run for run in self.runs if run.state != "failed"] if runs is None else runs
-        runs = [run for run in runs if run.has(self.curve_key)]
+        """Means over `runs` (by default, the survivors), and the consistency between them."""
+        runs = [run for run in runs or self.survivors if run.has(self.curve_key)]
         if not runs or self.random_return is None:
             return Measures()
         each = [run.windows(self.curve_key, CURVE_POINTS) - self.random_return for run in runs]
@@ -112,21 +116,33 @@ class Comparison:
         kind = {"compare": "", "search": ": search", "confirm": ": confirmation on fresh seeds"}
         return self.env + kind[self.role]
 
+    @property
+    def held_back(self) -> Setting | None:
+        """The setting with the highest mean, if only its failed runs keep it from the first row."""
+        means = {
+            setting: (setting.mean.value, "failed" in setting.states)
+            for setting in self.settings
+            if setting.mean and "pruned" not in setting.states
+        }
+        best = max(means, key=means.__getitem__, default=self.settings[0])
+        return None if best is self.settings[0] else best
+
     def differences(self) -> dict[str, list[Any]]:
         """Each setting's value (None if it has none) for every key on which they do not all agree."""
-        configs = [
-            flatten(setting.config)
-            | {
-                f"{path} (Python)": fact.lstrip(INDIRECT)
-                for path, fact in facts(setting.config).items()
-                if not fact.startswith(STATE)
-            }
-            for setting in self.settings
-        ]
+        configs = [every_setting(setting.config) for setting in self.settings]
         keys = dict.fromkeys(key for config in configs for key in config)
         values = {key: [config.get(key) for config in configs] for key in keys}
         shared_first = sorted(values.items(), key=lambda item: item[1].count(None))
         return {key: row for key, row in shared_first if any(value != row[0] for value in row)}
+
+
+def every_setting(config: dict[str, Any]) -> dict[str, Any]:
+    """A flat table, with what was recorded of the Python objects in it."""
+    return flatten(config) | {
+        f"{path} (Python)": fact.lstrip(INDIRECT)
+        for path, fact in facts(config).items()
+        if not fact.startswith(STATE)
+    }
 
 
 def compare(runs: Sequence[Run]) -> list[Comparison]:
@@ -139,7 +155,8 @@ def compare(runs: Sequence[Run]) -> list[Comparison]:
 
 def _ranked_settings(runs: list[Run]) -> list[Setting]:
     # One yardstick for all: the best one that every run offers.
-    learners = [run for run in runs if run.has("episode/return") or run.has("val/return")]
+    survivors = [run for run in runs if run.state != "failed"]
+    learners = [run for run in survivors if run.has("episode/return") or run.has("val/return")]
     validated = learners and all(run.has("val/return") for run in learners)
     curve_key: ScoreSource = "val/return" if validated else "episode/return"
     evaluated = all(run.trial for run in runs) and any(_score(run, "evaluation") is not None for run in runs)

@@ -27,7 +27,14 @@ def verdict(comparison: Comparison) -> str:
     scored = [setting for setting in comparison.settings if setting.scores]
     if not scored:
         return "No run has a score."
-    sentences = [_lead(scored[0], scored[1] if scored[1:] else None, comparison.role == "search")]
+    sentences, rivals = [], scored
+    if (best := comparison.held_back) and best.mean:
+        sentences.append(
+            f"{best.name} has the highest mean, {number(best.mean.value)}, but ranks lower "
+            f"because {best.states['failed']} of its {len(best.runs)} runs failed."
+        )
+        rivals = [setting for setting in scored if "failed" not in setting.states]
+    sentences.append(_lead(rivals[0], rivals[1] if rivals[1:] else None, comparison.role == "search"))
     if len(scored) > 5 and comparison.role != "search":
         sentences.append(
             f"The best of {len(scored)} settings is partly the luckiest: confirm it on fresh seeds."
@@ -49,17 +56,14 @@ def _lead(first: Setting, second: Setting | None, searched: bool) -> str:
         return f"{first.name} scores {score} over {_count(len(a), 'seed')}.{caution}"
     b = list(second.scores.values())
     scores = f"{score} against {number(float(np.mean(b)))}"
-    if np.mean(a) < np.mean(b):
-        return (
-            f"{first.name} ranks above {second.name} ({scores}) only because some runs of the latter failed."
-        )
     if min(len(a), len(b)) < SEEDS_FOR_VERDICT:
         return (
             f"Too few seeds to tell {first.name} from {second.name} ({scores}): "
             f"use at least {SEEDS_FOR_VERDICT} of each."
         )
     wins, p = statistics.probability_better(a, b).value, statistics.p_value(a, b)
-    evidence = f"{scores}, winning {wins:.0%} of pairings of their runs (p = {p:.2g})"
+    ties = ", with ties as half" if set(a) & set(b) else ""
+    evidence = f"{scores}, winning {wins:.0%} of pairings of their runs{ties} (p = {p:.2g})"
     if p < SIGNIFICANCE and wins > 0.5:
         return f"{first.name} is better than {second.name}: {evidence}."
     return f"These seeds do not show that {first.name} is better than {second.name}: {evidence}."

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.errors import TrimtabError, import_extra
-from trimtab.experiments import charts, tables
+from trimtab.experiments import charts, downloads, tables
 from trimtab.experiments.comparison import Comparison, compare
 from trimtab.experiments.findings import findings, verdict
 from trimtab.experiments.runs import Folder, load_runs
@@ -61,16 +61,16 @@ def results(comparisons: Sequence[Comparison]) -> list[Result]:
 def write_page(comparisons: Sequence[Comparison], path: Path) -> None:
     plotly, jinja2 = import_extra("plotly.offline", "report"), import_extra("jinja2", "report")
     assets = resources.files("trimtab.experiments") / "page"
-    template, style, script = (
-        (assets / f"report.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
+    template, style, *scripts = (
+        (assets / name).read_text("utf-8") for name in ("report.html", "report.css", "charts.js", "report.js")
     )
     points = charts.points_per_curve(comparisons)
-    data = [charts.chart_data(comparison, points) for comparison in comparisons]
+    data = [charts.chart_data(c, *points) | {"tables": downloads.csv_files(c)} for c in comparisons]
     page = jinja2.Template(template, autoescape=True, trim_blocks=True, lstrip_blocks=True).render(
         sections=[_section(comparison) | part for comparison, part in zip(comparisons, data, strict=True)],
         tables=tables,
         style=style,
-        scripts=[plotly.get_plotlyjs(), script],
+        scripts=[plotly.get_plotlyjs(), *scripts],
         # Without "<", no name can close the script element that holds the data.
         data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
     )
@@ -87,7 +87,6 @@ def _section(comparison: Comparison) -> dict[str, Any]:
     returns = {key: title for key, title in charts.RETURNS.items() if any(run.has(key) for run in runs)}
     return {
         "comparison": comparison,
-        "run_count": len(runs),
         "verdict": verdict(comparison),
         "findings": list(findings(comparison)),
         "rows": [tables.setting_row(setting, comparison) for setting in settings],

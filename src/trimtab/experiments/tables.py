@@ -1,5 +1,6 @@
 """The comparison table as text, for the page and the terminal alike."""
 
+import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ COLUMNS = {
     "Seeds": "Runs that have a score.",
     "Mean": "Mean score, with its 95% bootstrap interval.",
     "IQM": "Interquartile mean: without the best and the worst quarter of the seeds.",
-    "Beats first": "The chance that one of its runs beats one from the first row.",
+    "Beats first": "The chance that one of its runs beats one from the first row. A tie counts half.",
     **MEASURE_COLUMNS,
     **COST_COLUMNS,
 }
@@ -50,7 +51,7 @@ def setting_row(setting: Setting, comparison: Comparison) -> list[Cell]:
         _estimate(setting.interquartile_mean),
         _estimate(beats, "{:.0%}"),
         *map(Cell, measure_texts(setting.measures())),
-        *map(Cell, cost_texts(setting.runs)),
+        *map(Cell, cost_texts(setting.survivors)),
     ]
 
 
@@ -59,11 +60,16 @@ def measure_texts(measures: Measures) -> list[str]:
     return [number(measures.strength), number(measures.efficiency), *ratios]
 
 
+def cost(runs: Sequence[Run]) -> list[float]:
+    """Mean steps and seconds, or nothing if no run has started."""
+    started = [(run.last("steps"), run.last("seconds")) for run in runs if run.last("steps")]
+    return np.mean(started, axis=0).tolist() if started else []
+
+
 def cost_texts(runs: Sequence[Run]) -> list[str]:
-    started = [run for run in runs if run.last("steps")]
-    if not started:
+    if not cost(runs):
         return [MISSING, MISSING]
-    steps, seconds = np.mean([(run.last("steps"), run.last("seconds")) for run in started], axis=0)
+    steps, seconds = cost(runs)
     unit, size = ("h", 3600) if seconds >= 7200 else ("min", 60) if seconds >= 120 else ("s", 1)
     return [f"{steps:,.0f}", f"{seconds / size:.3g} {unit}"]
 
@@ -92,10 +98,19 @@ def setting_text(value: Any) -> str:
     return str(value)
 
 
+def exact(value: Any) -> Any:
+    """A setting with all its digits: a number, a text or None."""
+    return (
+        json.dumps(value, default=str, ensure_ascii=False)
+        if isinstance(value, bool | list | tuple | dict)
+        else value
+    )
+
+
 def _estimate(estimate: Estimate | None, pattern: str | None = None) -> Cell:
     if estimate is None:
         return Cell(MISSING)
     text = pattern.format if pattern else number
     # Seeds that all agree give an interval of no width, which would claim more than they show.
-    interval = "" if estimate.low == estimate.high else f"{text(estimate.low)} to {text(estimate.high)}"
-    return Cell(text(estimate.value), interval)
+    ends = [text(end) for end in estimate[1:] if end is not None]
+    return Cell(text(estimate.value), " to ".join(ends) if len(set(ends)) == 2 else "")

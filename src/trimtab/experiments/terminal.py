@@ -25,7 +25,8 @@ def print_comparisons(comparisons: Sequence[Comparison]) -> None:
         console.print(_text(f"\n{comparison.title}", "bold"))
         console.print(*tables)
         source = SCORE_SOURCES[comparison.settings[0].score_source]
-        console.print(_text(f"{source} Ranges are 95% intervals over seeds.\n", "dim"))
+        ties = " In Beats first, a tie counts half." if comparison.settings[1:] else ""
+        console.print(_text(f"{source} Ranges are 95% intervals over seeds.{ties}\n", "dim"))
         console.print(_text(verdict(comparison), "bold"))
         for finding in findings(comparison):
             console.print(

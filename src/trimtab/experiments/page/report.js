@@ -1,128 +1,127 @@
 "use strict";
 
 const PALETTE = ["#2f74e0", "#e8812a", "#1fa377", "#cf4a8b", "#8a63d2", "#b59a12", "#22a7c4", "#d6493f"];
-const TIME_COLOURS = {Environment: "#4e79a7", Acting: "#a0cbe8", Learning: "#f1ce63", Validation: "#b6992d", Other: "#bab0ac"};
-const CONFIG = {responsive: true, displayModeBar: false, showTips: false};
+const CONFIG = {responsive: true, displayModeBar: false, showTips: false, doubleClick: false};
+const DATA = JSON.parse(document.getElementById("data").textContent);
 
-const theme = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
-// Plotly reads tags and %{...} in labels, so names go in as entities.
-const plain = (text) => text.replace(/[&<>%]/g, (character) => `&#${character.charCodeAt(0)};`);
+function save(name, url) {
+  Object.assign(document.createElement("a"), {href: url, download: name.replace(/[^\p{L}\p{N}.]+/gu, "-")}).click();
+}
 
-function layout({xaxis, yaxis, ...rest}) {
-  const axis = {gridcolor: theme("line"), zeroline: false, automargin: true, exponentformat: "SI", ticklabelstandoff: 4};
-  return {
-    margin: {l: 44, r: 12, t: 8, b: 26},
-    font: {family: getComputedStyle(document.body).fontFamily, size: 11, color: theme("muted")},
-    paper_bgcolor: "transparent",
-    plot_bgcolor: "transparent",
-    showlegend: false,
-    xaxis: {...axis, ...xaxis},
-    yaxis: {...axis, exponentformat: "e", ...yaxis},
-    ...rest,
+function saveCsv(name, text) {
+  // Excel reads UTF-8 only after a byte order mark.
+  save(`${name}.csv`, URL.createObjectURL(new Blob(["\ufeff", text], {type: "text/csv"})));
+}
+
+// Users' text comes as `cell`, which is already safe from being read as a formula.
+const csvCell = (cell) => (typeof cell === "string" ? `"${cell.replaceAll('"', '""')}"` : (cell ?? ""));
+
+async function saveImage(name, {data, layout}) {
+  // Away from the page, a chart needs its own title and legend.
+  const title = {text: plain(name), x: 0.01, font: {size: 15, color: theme("text")}};
+  const margin = {l: 56, r: 24, t: 48, b: 40};
+  const figure = {data, layout: {...layout, title, margin, showlegend: true}};
+  save(`${name}.png`, await Plotly.toImage(figure, {format: "png", width: 900, height: 500, scale: 2}));
+}
+
+// Draws `shown` in a figure, at the zoom that the figure has, and points its buttons at the result.
+function plot(figure, shown) {
+  const chart = figure.querySelector(".chart");
+  const reset = figure.querySelector(".reset");
+  const name = `${shown.title} – ${figure.querySelector("figcaption").textContent}`;
+  const build = () => {
+    const built = buildChart(chart, shown);
+    for (const [axis, range] of Object.entries(figure.zoom ?? {})) Object.assign(built.layout[axis], {range, autorange: false});
+    return built;
   };
-}
-
-function curveChart(chart, {settings}) {
-  const returns = "returns" in chart.dataset;
-  const traces = [];
-  for (const setting of [...settings].reverse()) {
-    const curve = setting.curves[chart.dataset.curve];
-    if (!curve || !(setting.shown || returns)) continue;
-    const x = curve.y.map((_, index) => curve.x0 + index * curve.dx);
-    const line = {
-      x, y: curve.y, mode: x.length > 1 ? "lines" : "markers",
-      line: {color: setting.colour, width: !setting.shown ? 0.7 : returns ? 2 : 1.5},
-      hovertemplate: `${plain(setting.name)}<br>%{y:.4~g} at %{x:.4~s}<extra></extra>`,
-    };
-    if (!setting.shown) {
-      traces.unshift(line);
-      continue;
-    }
-    if (curve.low) {
-      const at = x.map((_, index) => index).filter((index) => curve.low[index] !== null);
-      const back = [...at].reverse();
-      traces.push({
-        x: [...at, ...back].map((index) => x[index]),
-        y: [...at.map((index) => curve.low[index]), ...back.map((index) => curve.high[index])],
-        mode: "none", fill: "toself", fillcolor: `${setting.colour}2a`, hoverinfo: "skip",
-      });
-    }
-    traces.push(line);
-  }
-  const randoms = new Set(settings.map((setting) => setting.random).filter((value) => value !== null));
-  const shapes = [...(returns && randoms.size === 1 ? randoms : [])].map((y) => ({
-    type: "line", xref: "paper", x0: 0, x1: 1, y0: y, y1: y, line: {color: theme("muted"), width: 1, dash: "dot"},
-    label: {text: "random policy", textposition: "end", yanchor: "bottom", font: {size: 10}},
-  }));
-  const xaxis = {rangemode: "tozero", ticksuffix: chart.dataset.curve.startsWith("seconds") ? " s" : ""};
-  if (xaxis.ticksuffix) xaxis.exponentformat = "none";
-  return [traces, layout({xaxis, yaxis: valueAxis(chart, traces.flatMap((trace) => trace.y)), shapes})];
-}
-
-function valueAxis(chart, values) {
-  // It has no lower bound, but all that matters happens near 0 and 1.
-  if (chart.dataset.curve.endsWith("/explained_variance")) return {range: [-1, 1.05]};
-  // Plotly would centre a constant in a range of ±1, where a learning rate looks like 0.
-  if (new Set(values).size === 1 && values[0] > 0) return {range: [0, 2 * values[0]]};
-  return values.some((value) => Math.abs(value) >= 1000) ? {exponentformat: "SI"} : {};
-}
-
-function parameterChart(chart, {settings, parameters}) {
-  const {scale, trials} = parameters[chart.dataset.parameter];
-  const points = [...trials].reverse();
-  const trace = {
-    x: points.map(({x}) => (scale === "category" ? plain(x) : x)),
-    y: points.map(({y}) => y),
-    text: points.map(({setting}) => plain(settings[setting].name)),
-    mode: "markers",
-    marker: {
-      size: 9,
-      color: points.map(({setting}) => settings[setting].colour),
-      symbol: points.map(({pruned}) => (pruned ? "x" : "circle")),
-    },
-    hovertemplate: "%{text}<br>%{y:.4~g} at %{x}<extra></extra>",
+  const built = build();
+  figure.hidden = built.rows.length === 1;
+  if (figure.hidden) return Plotly.purge(chart);
+  reset.hidden = !figure.zoom;
+  reset.onclick = () => {
+    delete figure.zoom;
+    plot(figure, shown);
   };
-  const ticks = scale === "log" ? {dtick: 1} : {};
-  return [[trace], layout({xaxis: {type: scale, exponentformat: "e", categoryorder: "category ascending", ...ticks}})];
-}
-
-function timeChart(chart, {settings}) {
-  const shown = settings.filter((setting) => setting.shown);
-  const traces = Object.entries(TIME_COLOURS).map(([part, color]) => ({
-    type: "bar", orientation: "h", name: part, marker: {color},
-    y: shown.map((setting) => plain(setting.name)),
-    x: shown.map((setting) => setting.time[part]),
-    hovertemplate: `${part}: %{x:.3~r} s<extra></extra>`,
-  }));
-  const height = 70 + 30 * shown.length;
-  chart.style.height = `${height}px`;
-  const legend = {orientation: "h", traceorder: "normal", y: 1, yanchor: "bottom"};
-  const yaxis = {type: "category", autorange: "reversed"};
-  return [traces, layout({height, barmode: "stack", bargap: 0.35, showlegend: true, legend, yaxis})];
-}
-
-function draw(section, data) {
-  for (const element of section.querySelectorAll("[data-setting]")) {
-    const setting = data.settings[element.dataset.setting];
-    setting.colour = setting.shown ? PALETTE[element.dataset.setting % PALETTE.length] : theme("off");
-    element.style.setProperty("--colour", setting.colour);
-    element.classList.toggle("off", !setting.shown);
-  }
-  for (const chart of section.querySelectorAll(".chart")) {
-    const build = "curve" in chart.dataset ? curveChart : "time" in chart.dataset ? timeChart : parameterChart;
-    Plotly.react(chart, ...build(chart, data), CONFIG);
-  }
-}
-
-JSON.parse(document.getElementById("data").textContent).forEach((data, number) => {
-  const section = document.querySelectorAll("section")[number];
-  section.querySelectorAll("input").forEach((box, index) => {
-    box.checked = data.settings[index].shown = data.settings.length <= PALETTE.length || index < 5;
-    box.addEventListener("change", () => {
-      data.settings[index].shown = box.checked;
-      draw(section, data);
-    });
+  figure.querySelector(".csv").onclick = () => saveCsv(name, built.rows.map((row) => `${row.map(csvCell)}\r\n`).join(""));
+  figure.querySelector(".png").onclick = () => saveImage(name, build());
+  Plotly.newPlot(chart, built.data, built.layout, CONFIG);
+  chart.on("plotly_doubleclick", () => setTimeout(reset.onclick));
+  chart.on("plotly_relayout", (change) => {
+    for (const axis of ["xaxis", "yaxis"]) {
+      if (Object.keys(change).some((key) => key.startsWith(`${axis}.range`))) {
+        figure.zoom = {...figure.zoom, [axis]: [...chart.layout[axis].range]};
+      }
+    }
+    reset.hidden = !figure.zoom;
   });
-  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => draw(section, data));
-  draw(section, data);
+}
+
+// The ticks are the only record of what is shown, because the browser restores them by itself after Back.
+function draw(section, data) {
+  section.querySelectorAll("input").forEach(({checked}, index) => {
+    data.settings[index].shown = checked;
+    data.settings[index].colour = checked ? PALETTE[index % PALETTE.length] : theme("off");
+  });
+  for (const element of section.querySelectorAll("[data-setting]")) {
+    const {colour, shown} = data.settings[element.dataset.setting];
+    element.style.setProperty("--colour", colour);
+    element.classList.toggle("off", !shown);
+  }
+  for (const figure of section.querySelectorAll(".plots figure")) plot(figure, data);
+}
+
+// An open run is an entry in the history, so that Back closes it.
+function showRun(section, data) {
+  const dialog = section.querySelector("dialog");
+  const index = data.runs.findIndex(({name}) => name === history.state?.run);
+  if (index < 0) return dialog.close();
+  const run = data.runs[index];
+  const row = section.querySelectorAll(".runs tbody tr")[index];
+  const figures = [...section.querySelectorAll(".runs thead th")].map((heading, column) => (
+    `${heading.textContent}: ${row.cells[column].textContent}`.replaceAll(" ", "\u00a0")
+  ));
+  dialog.querySelector("h2").textContent = run.name;
+  dialog.querySelector(".summary").textContent = figures.slice(1).join(" · ");
+  dialog.querySelector(".error").textContent = run.error;
+  dialog.querySelector("dl").replaceChildren(...run.config.flatMap((pair) => pair.map((textContent, side) => (
+    Object.assign(document.createElement(side ? "dd" : "dt"), {textContent})
+  ))));
+  dialog.showModal();
+  dialog.scrollTop = 0;
+  const settings = [{...run, shown: true, colour: PALETTE[run.setting % PALETTE.length]}];
+  for (const figure of dialog.querySelectorAll("figure")) {
+    delete figure.zoom;
+    plot(figure, {title: run.name, settings});
+  }
+}
+
+document.querySelectorAll("section").forEach((section, number) => {
+  const data = {...DATA[number], title: section.dataset.title};
+  const dialog = section.querySelector("dialog");
+  const refresh = () => {
+    draw(section, data);
+    showRun(section, data);
+  };
+  addEventListener("pageshow", refresh);
+  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", refresh);
+  section.addEventListener("change", () => draw(section, data));
+
+  addEventListener("popstate", () => showRun(section, data));
+  section.querySelectorAll(".runs tbody tr").forEach((row, index) => row.addEventListener("click", () => {
+    history.pushState({run: data.runs[index].name}, "");
+    showRun(section, data);
+  }));
+  dialog.addEventListener("close", () => data.runs.some(({name}) => name === history.state?.run) && history.back());
+
+  for (const box of section.querySelectorAll("[data-table]")) {
+    const {table} = box.dataset;
+    const scroll = box.querySelector(".scroll");
+    box.querySelector(".csv").onclick = () => saveCsv(`${data.title} ${table}`, data.tables[table]);
+    box.querySelector(".unfold")?.addEventListener("click", ({target}) => target.remove());
+    const sizes = new ResizeObserver(() => box.classList.toggle("fits", scroll.firstChild.offsetWidth <= scroll.clientWidth));
+    for (const element of [scroll, scroll.firstChild]) sizes.observe(element);
+  }
 });
+
+// Plotly would take a swipe for a zoom. Unseen by it, a swipe scrolls, and a tap still arrives as a mouse's hover.
+addEventListener("touchstart", (event) => event.stopPropagation(), {capture: true});

@@ -1,0 +1,66 @@
+"""The report's tables as CSV: plain numbers with all their digits, and a column for each end of a range."""
+
+import csv
+import io
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from trimtab.experiments.comparison import Comparison, Measures, every_setting
+from trimtab.experiments.statistics import Estimate
+from trimtab.experiments.tables import cost, exact
+from trimtab.metrics.csv_text import csv_safe
+
+Row = Sequence[Any]
+
+
+def csv_files(comparison: Comparison) -> dict[str, str]:
+    differences = [
+        ["key", *(setting.name for setting in comparison.settings)],
+        *([key, *values] for key, values in comparison.differences().items()),
+    ]
+    tables: dict[str, Iterable[Row]] = {
+        "comparison": _settings(comparison),
+        "differences": differences,
+        "runs": _runs(comparison),
+    }
+    return {name: _csv(rows) for name, rows in tables.items()}
+
+
+def _settings(comparison: Comparison) -> Iterator[Row]:
+    states = ("failed", "pruned", "unfinished")
+    ranges = [name + end for name in ("mean", "iqm", "beats_first") for end in ("", "_low", "_high")]
+    yield ["setting", "seeds", *states, *ranges, *Measures._fields, "steps", "seconds"]
+    first = comparison.settings[0]
+    for setting in comparison.settings:
+        beats = None if setting is first else setting.probability_better(first)
+        estimates = [setting.mean, setting.interquartile_mean, beats]
+        yield [
+            setting.name,
+            len(setting.scores),
+            *(setting.states[state] for state in states),
+            *(value for estimate in estimates for value in estimate or [None] * len(Estimate._fields)),
+            *setting.measures(),
+            *(cost(setting.survivors) or [None, None]),
+        ]
+
+
+def _runs(comparison: Comparison) -> Iterator[Row]:
+    configs = {run: every_setting(run.config) for setting in comparison.settings for run in setting.runs}
+    keys = dict.fromkeys(key for config in configs.values() for key in config)
+    figures = ["score", *Measures._fields[:3], "steps", "seconds"]
+    yield ["run", "setting", "state", "seed", *figures, "error", *(f"config.{key}" for key in keys)]
+    for setting in comparison.settings:
+        for run in setting.runs:
+            yield [
+                *(run.name, setting.name, run.state, run.seed, setting.scores.get(run.seed)),
+                *setting.measures([run])[:3],
+                *(cost([run]) or [None, None]),
+                setting.errors.get(run.seed),
+                *map(configs[run].get, keys),
+            ]
+
+
+def _csv(rows: Iterable[Row]) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerows([csv_safe(exact(cell)) for cell in row] for row in rows)
+    return text.getvalue()
