@@ -164,6 +164,8 @@ def test_a_search_shows_score_against_each_parameter(tmp_path, open_report):
         assert page.locator(f"[data-parameter={name}] path.point").count() == 3
     assert sorted(page.locator("[data-parameter=hidden] .xtick").all_text_contents()) == ["[8, 8]", "[8]"]
     assert MARKUP in page.locator(".findings").inner_text()
+    rows = saved_rows(page, figure(page, "learning_rate"))
+    assert {float(row["value"]): float(row["score"]) for row in rows} == {1: 0, 0.1: 1, 0.01: 2}
 
 
 def test_ticks_decide_what_is_drawn_and_keep_the_zoom(tmp_path, open_report):

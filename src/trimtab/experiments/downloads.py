@@ -40,7 +40,7 @@ def _settings(comparison: Comparison) -> Iterator[Row]:
             *(setting.states[state] for state in states),
             *(value for estimate in estimates for value in estimate or [None] * len(Estimate._fields)),
             *setting.measures(),
-            *(cost(setting.survivors) or [None, None]),
+            *(cost(setting.survivors) or (None, None)),
         ]
 
 
@@ -54,7 +54,7 @@ def _runs(comparison: Comparison) -> Iterator[Row]:
             yield [
                 *(run.name, setting.name, run.state, run.seed, setting.scores.get(run.seed)),
                 *setting.measures([run])[:3],
-                *(cost([run]) or [None, None]),
+                *(cost([run]) or (None, None)),
                 setting.errors.get(run.seed),
                 *map(configs[run].get, keys),
             ]

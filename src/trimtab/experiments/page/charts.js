@@ -69,14 +69,24 @@ function valueAxis(chart, values) {
 
 function parameterChart(chart, {settings, parameters}) {
   const {scale, trials} = parameters[chart.dataset.parameter];
-  const data = [...trials].reverse().map(({setting, x, y, pruned}) => {
-    const {name, colour, shown} = settings[setting];
-    return {
-      x: [scale === "category" ? plain(x) : x], y: [y], name: plain(name), showlegend: shown, legendrank: setting,
-      mode: "markers", marker: {size: 9, color: colour, symbol: pruned ? "x" : "circle"},
-      hovertemplate: `${plain(name)}<br>%{y:,.5~g} at %{x}<extra></extra>`,
-    };
+  const marks = (points, legend) => ({
+    x: points.map(({x}) => (scale === "category" ? plain(x) : x)),
+    y: points.map(({y}) => y),
+    text: points.map(({setting}) => plain(settings[setting].name)),
+    mode: "markers",
+    marker: {
+      size: 9,
+      color: points.map(({setting}) => settings[setting].colour),
+      symbol: points.map(({pruned}) => (pruned ? "x" : "circle")),
+    },
+    hovertemplate: "%{text}<br>%{y:,.5~g} at %{x}<extra></extra>",
+    ...legend,
   });
+  const ticked = trials.filter(({setting}) => settings[setting].shown);
+  const data = [
+    marks(trials.filter(({setting}) => !settings[setting].shown), {name: "others"}),
+    ...ticked.map((trial, legendrank) => marks([trial], {name: plain(settings[trial.setting].name), legendrank})).reverse(),
+  ];
   const rows = trials.map(({setting, cell, y, pruned}) => [settings[setting].cell, cell, y, pruned]);
   const xaxis = {type: scale, exponentformat: "e", categoryorder: "category ascending", ...(scale === "log" && {dtick: 1})};
   return {data, rows: [["name", "value", "score", "pruned"], ...rows], layout: layout({xaxis})};

@@ -58,9 +58,12 @@ function plot(figure, shown) {
 
 // The ticks are the only record of what is shown, because the browser restores them by itself after Back.
 function draw(section, data) {
-  section.querySelectorAll("input").forEach(({checked}, index) => {
-    data.settings[index].shown = checked;
-    data.settings[index].colour = checked ? PALETTE[index % PALETTE.length] : theme("off");
+  const ticks = [...section.querySelectorAll("input")].map(({checked}) => checked);
+  // The first settings own a colour each, and later ones borrow those that are not in use.
+  const spare = PALETTE.filter((_, index) => !ticks[index]);
+  ticks.forEach((shown, index) => {
+    const colour = shown ? (PALETTE[index] ?? spare.pop() ?? PALETTE[index % PALETTE.length]) : theme("off");
+    Object.assign(data.settings[index], {shown, colour});
   });
   for (const element of section.querySelectorAll("[data-setting]")) {
     const {colour, shown} = data.settings[element.dataset.setting];
@@ -88,7 +91,8 @@ function showRun(section, data) {
   ))));
   dialog.showModal();
   dialog.scrollTop = 0;
-  const settings = [{...run, shown: true, colour: PALETTE[run.setting % PALETTE.length]}];
+  const {shown, colour} = data.settings[run.setting];
+  const settings = [{...run, shown: true, colour: shown ? colour : theme("text")}];
   for (const figure of dialog.querySelectorAll("figure")) {
     delete figure.zoom;
     plot(figure, {title: run.name, settings});
