@@ -18,7 +18,7 @@ LAYERS = [
 PUBLIC = {
     "trimtab": """
         Trainer Task Policy Report Metrics TrimtabError NonTensor EarlyStopping
-        evaluate load_policy make_env record_dataset
+        evaluate load_policy load_sb3 make_env record_dataset record_video
         PPO A2C Reinforce SARSA IMPALA DQN DDPG TD3 SAC REDQ BC CQL IQL
         Constant Linear Geometric
         Clip Flatten FrameStack Normalize PreviousAction PreviousReward RescaleActions ScaleImages

@@ -18,6 +18,7 @@ _HOMES = {
     "Task": "envs.task",
     "make_env": "envs.making",
     "Policy": "policies.policy",
+    "load_sb3": "policies.sb3",
     "Transform": "policies.transforms",
     "Clip": "policies.transforms",
     "Flatten": "policies.transforms",
@@ -49,6 +50,7 @@ _HOMES = {
     "record_dataset": "training.recording",
     "load_policy": "training.run_folder",
     "Trainer": "training.trainer",
+    "record_video": "training.watching",
 }
 __all__ = sorted(_HOMES)
 
@@ -80,6 +82,7 @@ if TYPE_CHECKING:  # For type checkers and editors, which do not run this file.
     from trimtab.policies.history import PreviousAction as PreviousAction
     from trimtab.policies.history import PreviousReward as PreviousReward
     from trimtab.policies.policy import Policy as Policy
+    from trimtab.policies.sb3 import load_sb3 as load_sb3
     from trimtab.policies.transforms import Clip as Clip
     from trimtab.policies.transforms import Flatten as Flatten
     from trimtab.policies.transforms import Normalize as Normalize
@@ -94,6 +97,7 @@ if TYPE_CHECKING:  # For type checkers and editors, which do not run this file.
     from trimtab.training.recording import record_dataset as record_dataset
     from trimtab.training.run_folder import load_policy as load_policy
     from trimtab.training.trainer import Trainer as Trainer
+    from trimtab.training.watching import record_video as record_video
 
 
 def __getattr__(name: str) -> Any:

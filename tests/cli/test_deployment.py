@@ -64,7 +64,10 @@ def frames(path):
 @pytest.mark.parametrize("suffix", [".gif", ".mp4", ".webm"])
 def test_a_recording_holds_every_frame(suffix, policy, tmp_path):
     path = tmp_path / f"agent{suffix}"
-    assert watching.record(policy, tt.Task(Fade, test=["a", "b"]), path, split="test").mean_return == 5
+    assert (
+        tt.record_video(policy, tt.Task(Fade, test=["a", "b"]), path, split="test", episodes=2).mean_return
+        == 5
+    )
     np.testing.assert_allclose(frames(path)[:, 10, 10, 0], [0, 50, 100, 150, 200, 250] * 2, atol=12)
     assert list(tmp_path.iterdir()) == [path]
 
@@ -82,7 +85,7 @@ def test_a_recording_holds_every_frame(suffix, policy, tmp_path):
 )
 def test_what_cannot_be_recorded_is_named_and_leaves_no_file(make_env, name, message, policy, tmp_path):
     with pytest.raises(tt.TrimtabError, match=message):
-        watching.record(policy, tt.Task(make_env), tmp_path / name)
+        tt.record_video(policy, tt.Task(make_env), tmp_path / name)
     assert not list(tmp_path.iterdir())
 
 

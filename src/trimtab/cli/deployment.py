@@ -1,11 +1,40 @@
-"""trimtab export and watch."""
+"""trimtab import, export and watch."""
 
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
-from trimtab.cli.runs import Checkpoint, EnvAgain, RunDir, say, stored_task
+from trimtab.cli.runs import Checkpoint, EnvAgain, EnvArgs, RunDir, assignments, say, stored_task
+
+
+def import_model(
+    model: Annotated[Path, Argument(metavar="ZIP", help="A Stable-Baselines3 model.")],
+    env: Annotated[str, Option(help="The Gymnasium id or module:function that it was trained on.")],
+    out: Annotated[Path, Option(metavar="DIR", help="A new folder for the policy.")],
+    env_arg: EnvArgs = None,
+    frames: Annotated[int, Option(metavar="N", help="The size of its VecFrameStack.")] = 1,
+    no_vec_normalize: Annotated[
+        bool, Option("--no-vec-normalize", help="Its observations were not normalised.")
+    ] = False,
+) -> None:
+    """Import a Stable-Baselines3 model, with nothing unpickled."""
+    from trimtab.envs.task import as_task
+    from trimtab.policies.sb3 import convert
+    from trimtab.policies.sb3_files import Model
+    from trimtab.training.config_files import write_config
+    from trimtab.training.env_args import decode, encode
+    from trimtab.training.run_folder import CONFIG, POLICY, RunFolder
+
+    source, arguments = Model(model), {key: decode(value) for key, value in assignments(env_arg).items()}
+    policy = convert(source, as_task(env, arguments), frames, False if no_vec_normalize else None)
+    settings = {"env": env, "env_args": encode(arguments), "algorithm": {"name": source.algorithm}}
+    with closing(RunFolder(out, resume=False)) as folder:
+        policy.save(folder.path / POLICY)
+        write_config(folder.path / CONFIG, settings)
+    say(f"Saved in {out}. Evaluate with: trimtab eval {out}" + f" --env {env}" * (":" in env))
+    say(f"Fine-tune with: trimtab train {out / CONFIG} --set initial_weights={out}")
 
 
 def export(
@@ -39,11 +68,11 @@ def watch(
 ) -> None:
     """Show a run's agent in a window, or record it."""
     from trimtab.training.run_folder import load_policy
-    from trimtab.training.watching import record, show
+    from trimtab.training.watching import record_video, show
 
     task = stored_task(run_dir, env)
     policy = load_policy(run_dir, checkpoint=checkpoint)
     plan: dict[str, Any] = {"episodes": episodes, "max_steps": max_steps, "split": split, "seed": seed}
-    print(show(policy, task, **plan) if out is None else record(policy, task, out, **plan))
+    print(show(policy, task, **plan) if out is None else record_video(policy, task, out, **plan))
     if out is not None:
         say(f"Wrote {out}.")

@@ -13,6 +13,7 @@ import torch
 from trimtab.errors import TrimtabError, notify
 from trimtab.policies.architecture import NetworkFactory
 from trimtab.policies.policy import Policy
+from trimtab.policies.sb3_files import refuse_sb3
 from trimtab.policies.transforms import Transform
 from trimtab.storage import PARTIAL_SUFFIX, DamagedFile, load_tree, save_tree
 
@@ -146,6 +147,7 @@ def stored_policy(path: str | Path, checkpoint: str | int = "last") -> dict[str,
         raise TrimtabError(f"{path} does not exist.")
     stored = checkpoints(path)
     if path.is_file():
+        refuse_sb3(path)
         candidates = [path]
     elif checkpoint == "last":
         # The checkpoint is written first, so after a kill it is the newer of the two.

@@ -1,5 +1,6 @@
 """Evaluation episodes, shown in a window or recorded."""
 
+import copy
 import os
 import sys
 import tempfile
@@ -10,8 +11,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from trimtab.collect.episodes import Player
 from trimtab.envs.factory import plain_env
-from trimtab.envs.task import Task
+from trimtab.envs.task import Task, as_task
 from trimtab.errors import TrimtabError, import_extra, missing_extra
 from trimtab.policies.policy import Policy
 from trimtab.training.evaluation import Report, evaluate
@@ -38,8 +40,21 @@ def show(policy: Policy, task: Task, **plan: Any) -> Report:
     return _play(policy, task, ("human", "rgb_array"), in_window, plan)
 
 
-def record(policy: Policy, task: Task, path: Path, **plan: Any) -> Report:
-    """Play into a GIF or a video. The file appears only when it is whole."""
+def record_video(
+    policy: Player,
+    task: Any,
+    path: str | os.PathLike,
+    *,
+    episodes: int = 1,
+    split: str | None = None,
+    seed: int = 0,
+    deterministic: bool = True,
+    max_steps: int | None = None,
+) -> Report:
+    """Play as `evaluate` does, into a .gif, .mp4 or .webm file, which appears only when it is whole."""
+    task, path = as_task(task), Path(path).expanduser()
+    plan = {"episodes": episodes, "split": split, "seed": seed, "deterministic": deterministic}
+    plan["max_steps"] = max_steps
     if path.suffix.lower() not in _FORMATS:
         raise TrimtabError(f"Cannot record to {path}: its name must end in one of {', '.join(_FORMATS)}.")
     import_extra("imageio_ffmpeg", "video")
@@ -63,13 +78,13 @@ def _headless() -> bool:
 
 
 def _play(
-    policy: Policy,
+    policy: Player,
     task: Task,
     modes: tuple[str, ...],
     wrap: Callable[[gym.Env], gym.Env],
     plan: dict[str, Any],
 ) -> Report:
-    task = task.showing(policy.observations.space)
+    task = task.showing(policy.observations.space) if isinstance(policy, Policy) else task
     drawn = Task(lambda: wrap(_drawing(task, modes)), **task.splits)  # type: ignore[arg-type]
     try:
         return evaluate(policy, drawn, num_envs=1, **plan)
@@ -89,8 +104,10 @@ def _drawing(task: Task, modes: tuple[str, ...]) -> gym.Env:
             "This environment draws no pictures. It needs 'rgb_array' in metadata['render_modes'], a "
             "render_mode argument, and a render method that returns an image."
         )
+    task = copy.copy(task)
+    task.env_args = task.env_args | {"render_mode": offered[0]}
     try:
-        return Task(task.make_env, env_args=task.env_args | {"render_mode": offered[0]}).make()
+        return task.make()
     except TypeError as error:
         raise TrimtabError(
             f"To be watched, the environment's function must take render_mode: {error}."

@@ -1,0 +1,134 @@
+"""A Stable-Baselines3 zip, read as text and tensors. Beside each pickle in it lies a description in JSON."""
+
+import io
+import json
+import pickle
+import re
+import zipfile
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from trimtab.errors import TrimtabError
+from trimtab.policies.architecture import ACTIVATIONS
+
+_ALGORITHMS = {"common": "ppo", "dqn": "dqn", "sac": "sac", "td3": "td3"}
+_EXTRACTOR = (
+    r"<class 'stable_baselines3\.common\.torch_layers\.(FlattenExtractor|NatureCNN|CombinedExtractor)'>"
+)
+
+
+def refuse_sb3(path: Path) -> None:
+    """For what takes trimtab's own files, and was given one of these."""
+    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        if "_stable_baselines3_version" in archive.namelist():
+            raise TrimtabError(
+                f"{path} is a Stable-Baselines3 model. Import it with `trimtab import {path} --env ENV "
+                "--out DIR`, or in Python with trimtab.load_sb3(path, task)."
+            )
+
+
+@dataclass(frozen=True)
+class Outline:
+    """As much of a space as its text tells."""
+
+    kind: str
+    sizes: tuple[int, ...]
+    bytes: bool = False
+    bounds: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.kind}{list(self.sizes)}" + " of uint8" * self.bytes
+
+    def bounded_like(self, other: "Outline") -> bool:
+        number = r"-?(?:inf|[\d.]*\d\.?(?:e[-+]?\d+)?)"
+        # Versions of one environment write "no bound" as infinity, or as the largest float.
+        a, b = (np.array(re.findall(number, o.bounds), float).clip(-1e18, 1e18) for o in (self, other))
+        return a.shape == b.shape and np.allclose(a, b)
+
+
+def outlines(space: spaces.Space | dict[str, Any], root: str) -> dict[str, Outline]:
+    """By field, in the space's own order: of a space, or of what the file says about one."""
+    if isinstance(space, spaces.Space):
+        space = {name: str(value) for name, value in vars(space).items()} | {":type:": str(type(space))}
+    if "spaces" in space:
+        parts = re.split(r"""['"]([^'"]+)['"][:,] (?=[A-Z]\w+\()""", space["spaces"])[1:]
+        return {name: _outline(text) for name, text in zip(parts[::2], parts[1::2], strict=True)}
+    shape = space.get("_shape", space.get("shape"))
+    if "low" in space:
+        bounds = f"{space['low']}, {space['high']}"
+        return {root: Outline("Box", _integers(shape), space["dtype"] == "uint8", bounds)}
+    kind = "MultiDiscrete" if "nvec" in space else "MultiBinary" if _integers(shape) else "Discrete"
+    return {root: Outline(kind, _integers(space.get("nvec", space.get("n"))))}
+
+
+def _outline(text: str) -> Outline:
+    kind, _, arguments = text.partition("(")
+    if box := re.match(r"(.*), \(([\d, ]*)\), (\w+)\)", arguments, re.DOTALL):
+        return Outline(kind, _integers(box[2]), box[3] == "uint8", box[1])
+    return Outline(kind, _integers(re.sub(r"dtype=\w+", "", arguments)))
+
+
+def _integers(text: Any) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", str(text))))
+
+
+class Model:
+    """What a zip tells of its policy. One that holds code which decides its actions is refused."""
+
+    def __init__(self, path: str | Path) -> None:
+        path = Path(path).expanduser()
+        self.path = path if path.is_file() or path.suffix == ".zip" else Path(f"{path}.zip")
+        try:
+            with zipfile.ZipFile(self.path) as archive:
+                data, tensors = json.loads(archive.read("data")), io.BytesIO(archive.read("policy.pth"))
+            self._describe(data)
+            stored = torch.load(tensors, map_location="cpu", weights_only=True)
+            self.weights = {name: tensor.double() for name, tensor in stored.items()}
+        except OSError as error:
+            raise TrimtabError(f"Could not read {self.path}: {error.strerror or error}.") from None
+        except pickle.UnpicklingError:
+            raise self.refusal("its policy.pth holds more than tensors, and nothing is unpickled") from None
+        except Exception as error:  # Damage shows in many ways, in three formats.
+            if isinstance(error, TrimtabError):
+                raise
+            raise self.refusal(f"it is damaged, or no Stable-Baselines3 model ({error})") from error
+        if not all(tensor.isfinite().all() for tensor in self.weights.values()):
+            raise self.refusal("its weights hold a NaN or an infinity")
+
+    def _describe(self, data: dict[str, Any]) -> None:
+        module, arguments = data["policy_class"]["__module__"], data["policy_kwargs"]
+        family = re.fullmatch(r"stable_baselines3\.(common|dqn|sac|td3)\.policies", module)
+        if not family:
+            raise self.refusal(f"its policy is a class from {module}, which only unpickling would show")
+        self.algorithm = _ALGORITHMS[family[1]]
+        """The name of the algorithm that trains such a policy."""
+        if data.get("use_sde") or arguments.get("use_sde"):
+            raise self.refusal("it explores by gSDE (use_sde=True), which trimtab lacks")
+        if (extractor := arguments.get("features_extractor_class")) and not re.match(_EXTRACTOR, extractor):
+            raise self.refusal(f"its features extractor is {extractor}, which only unpickling would show")
+        names = {str(kind): name for name, kind in ACTIVATIONS.items()}
+        activation = arguments.get("activation_fn")
+        if activation and activation not in names:
+            raise self.refusal(f"its activation is {activation}, which only unpickling would show")
+        self.activation = names.get(activation, "tanh" if self.algorithm == "ppo" else "relu")
+        self.scales_images = arguments.get("normalize_images", True)
+        self.shares_extractor = arguments.get("share_features_extractor", True)
+        self.exploration = data.get("exploration_rate")
+        # Off-policy algorithms keep such an observation in any case, and the others only under VecNormalize.
+        self.kept_raw_observation = data.get("_last_original_obs") is not None
+        self.observations = outlines(data["observation_space"], "observation")
+        self.actions = outlines(data["action_space"], "action")
+
+    def refusal(self, reason: str) -> TrimtabError:
+        return TrimtabError(f"Cannot import {self.path}: {reason}.")
+
+    def take(self, prefix: str) -> dict[str, torch.Tensor]:
+        """Remove the tensors under a name, so that what was not understood is left at the end."""
+        names = [name for name in self.weights if f"{name}.".startswith(f"{prefix}.")]
+        return {name[len(prefix) + 1 :]: self.weights.pop(name) for name in names}
