@@ -12,6 +12,7 @@ It needs a package index, and checks the committed state of the repository.
 
 import argparse
 import json
+import os
 import re
 import shlex
 import shutil
@@ -34,6 +35,15 @@ compile = "off"
 sweep = { seeds = 2, episodes = 2, search = { trials = 2, confirm = 2, space = { gamma = [0.9, 0.99] } } }
 """
 RECORD = "import trimtab; trimtab.record_dataset(lambda observation: 0, 'CartPole-v1', 'data', episodes=1)"
+# A tracker that fails stops no run, so these look at what it got.
+HAS_LOG = "python -c \"import glob; assert glob.glob('tracked/wandb/offline-run-*/*.wandb')\""
+HAS_METRICS = "python -c \"import mlflow; assert mlflow.MlflowClient().search_runs(['0'])[0].data.metrics\""
+LOCAL_ONLY = {
+    "WANDB_MODE": "offline",
+    "WANDB_ERROR_REPORTING": "false",
+    "MLFLOW_TRACKING_URI": "sqlite:///mlflow.db",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+}
 # Commands that need the extra. They run in a folder that holds a run, `pole`.
 USES = {
     "mujoco": [f"trimtab train HalfCheetah-v5 {TINY}"],
@@ -41,6 +51,8 @@ USES = {
     "atari": [f"trimtab train ALE/Pong-v5 {TINY} --num-envs 1 --set rollout_steps=8"],
     "ray": [f"trimtab train CartPole-v1 --workers 2 --backend ray {TINY}"],
     "tensorboard": [f"trimtab train CartPole-v1 --set 'writers=[\"tensorboard\"]' {TINY}"],
+    "wandb": [f"trimtab train CartPole-v1 --set 'writers=[\"wandb\"]' {TINY} --out tracked", HAS_LOG],
+    "mlflow": [f"trimtab train CartPole-v1 --set 'writers=[\"mlflow\"]' {TINY}", HAS_METRICS],
     "offline": [f'python -c "{RECORD}"', f"trimtab train --algo bc --dataset data {TINY}"],
     "onnx": ["trimtab export pole --onnx policy.onnx"],
     "video": ["trimtab watch pole --out agent.gif", "trimtab watch pole --out agent.mp4"],
@@ -143,6 +155,7 @@ def main():
     parser.add_argument("--extras", nargs="+", default=list(USES), choices=USES)
     parser.add_argument("--spare", nargs="+", default=[], help="dependencies not to lower, such as torch")
     options = parser.parse_args()
+    os.environ.update(LOCAL_ONLY)
 
     checks = {
         "plain": {"plain": check_plain},

@@ -7,10 +7,17 @@ from typing import Any
 
 from trimtab.errors import TrimtabError, did_you_mean
 from trimtab.metrics.console import ConsoleWriter
-from trimtab.metrics.writers import JsonLinesWriter, read_rows
+from trimtab.metrics.writers import CsvWriter, JsonLinesWriter, TensorBoardWriter, read_rows
 from trimtab.training.callbacks import by_name
-from trimtab.training.config import WRITERS
 from trimtab.training.run_folder import METRICS
+from trimtab.training.trackers import MlflowWriter, Tracker, WandbWriter
+
+WRITERS: dict[str, Any] = {
+    "csv": CsvWriter,
+    "tensorboard": TensorBoardWriter,
+    "wandb": WandbWriter,
+    "mlflow": MlflowWriter,
+}
 
 
 class Outputs:
@@ -37,6 +44,9 @@ class Outputs:
         finally:
             if self.console:
                 self.console.stop()
+            for writer in self.writers:
+                if isinstance(writer, Tracker):
+                    writer.flush()
 
     def write(self, row: dict[str, float]) -> None:
         for writer in self.writers:
@@ -68,6 +78,6 @@ def _writer(writer: Any) -> Any:
     if isinstance(writer, type) or not hasattr(writer, "write"):
         hint = did_you_mean(str(writer), WRITERS)
         raise TrimtabError(
-            f"A writer is 'csv', 'tensorboard' or an object with write(row), not {writer!r}.{hint}"
+            f"A writer is {', '.join(map(repr, WRITERS))} or an object with write(row), not {writer!r}.{hint}"
         )
     return writer

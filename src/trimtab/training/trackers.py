@@ -1,0 +1,204 @@
+"""Writers for Weights & Biases and MLflow, which can add rows to a run but never take one back."""
+
+import math
+import os
+import re
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from trimtab.errors import import_extra, notify
+from trimtab.metrics.writers import Row, read_rows
+from trimtab.training.config_files import read_config
+from trimtab.training.run_folder import CONFIG, METRICS
+
+
+def pause_after(seconds: float) -> float:
+    """Rows go in batches, so that a slow tracker takes at most a twentieth of the time."""
+    return 19 * seconds
+
+
+class Tracker(ABC):
+    """Sends what the tracked run lacks. After a resume, metrics.jsonl has whatever that may be."""
+
+    label: str
+    own_path = None
+
+    def open(self, run_dir: Path | None) -> None:
+        self._run_dir = run_dir
+        self._identity: dict[str, str] = {}
+        self._waiting: list[Row] = []
+        self._connected, self._problem = False, ""
+        self._due, self._resumed_at = -math.inf, math.inf
+
+    def write(self, row: Row) -> None:
+        self._waiting.append(row)
+        if time.monotonic() >= self._due:
+            self.flush()
+
+    def flush(self) -> None:
+        if not self._waiting:
+            return
+        began, connected, self._connected = time.monotonic(), self._connected, False
+        try:
+            if not connected and (held := self._connect()) > self._resumed_at:
+                notify(f"{self.label} keeps the rows that it has, and goes on after step {held:,}.")
+            began, self._resumed_at = time.monotonic(), math.inf
+            self._send(self._waiting)
+            self._waiting, self._connected, self._problem = [], True, ""
+        except Exception as error:  # A tracker that is down must not stop the run.
+            if self._problem != type(error).__name__:
+                notify(f"{self.label} failed, so its rows wait for a later try: {error}")
+            self._problem = type(error).__name__
+        self._due = time.monotonic() + pause_after(time.monotonic() - began)
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._identity)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        assert self._run_dir
+        self._identity, self._waiting = dict(state), [*read_rows(self._run_dir / METRICS)]
+        self._resumed_at = self._waiting[-1]["steps"] if self._waiting else 0
+
+    def close(self) -> None:
+        self.flush()
+        if self._waiting:
+            notify(f"{self.label} may lack rows." + " Resuming the run sends them." * bool(self._run_dir))
+        try:
+            self._finish()
+        except Exception as error:
+            notify(f"{self.label} could not mark the run as finished: {error}")
+
+    def _settings(self) -> dict[str, Any]:
+        table = read_config(self._run_dir / CONFIG) if self._run_dir else {}
+        return {key: value for key, value in table.items() if key != "python"}
+
+    @abstractmethod
+    def _connect(self) -> int:
+        """Open the run that `_identity` names, or make one and name it. Returns the last step that it has."""
+
+    @abstractmethod
+    def _send(self, rows: list[Row]) -> None:
+        """Add what the run lacks of these rows."""
+
+    @abstractmethod
+    def _finish(self) -> None: ...
+
+
+class WandbWriter(Tracker):
+    label = "W&B"
+
+    def __init__(self) -> None:
+        self._wandb = import_extra("wandb", "wandb")
+        self._run: Any = None
+
+    def _connect(self) -> int:
+        if self._run is None:
+            run = self._wandb.init(
+                **{key: self._identity.get(key) for key in ("id", "project", "entity")},
+                resume="allow" if self._identity else None,
+                name=os.environ.get("WANDB_NAME") or (self._run_dir and self._run_dir.name),
+                dir=self._run_dir,
+                config=self._settings(),
+                allow_val_change=True,
+                reinit="create_new",
+                settings=self._wandb.Settings(console="off"),  # It would break the line of progress.
+            )
+            self._identity = {
+                key: getattr(run, key) for key in ("id", "project", "entity") if getattr(run, key)
+            }
+            self._run, self._held = run, run.step - 1
+            # Offline, each resume starts another file, and knows nothing of those before it.
+            files = (self._run_dir or Path()).glob(f"wandb/*run-*-{run.id}*/*.wandb") if run.offline else ()
+            logged = (
+                r.history.step.num for file in files for r in wandb_records(file) if r.HasField("history")
+            )
+            self._held = max(logged, default=self._held)
+        return self._held
+
+    def _send(self, rows: list[Row]) -> None:
+        for row in rows:
+            if row["steps"] > self._held:
+                self._run.log(dict(row), step=int(row["steps"]), commit=True)
+                self._held = int(row["steps"])
+
+    def _finish(self) -> None:
+        if self._run is not None:
+            run, self._run = self._run, None
+            run.finish()
+
+
+def wandb_records(path: Path) -> Iterator[Any]:
+    """The whole records in W&B's log of a run, which has LevelDB's format after a header of 7 bytes."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, start, record, block = path.read_bytes(), 7, b"", 32_768
+    while True:
+        start += -start % block if -start % block < 7 else 0
+        # A piece is a checksum in 4 bytes, its length in 2, and whether it is whole, first, middle or last.
+        end = start + 7 + int.from_bytes(data[start + 4 : start + 6], "little")
+        if end > len(data):
+            return
+        kind, record, start = data[start + 6], record + data[start + 7 : end], end
+        if kind in (1, 4):
+            yield Record.FromString(record)
+            record = b""
+
+
+class MlflowWriter(Tracker):
+    label = "MLflow"
+
+    def __init__(self) -> None:
+        self._mlflow = import_extra("mlflow", "mlflow")
+
+    def _connect(self) -> int:
+        client = self._client = self._mlflow.MlflowClient()
+        try:
+            run = client.get_run(self._identity["id"]) if self._identity else self._create()
+        except self._mlflow.MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            notify(f"MLflow at {client.tracking_uri} lacks this run, so it gets a new one with every row.")
+            run = self._create()
+        client.update_run(run.info.run_id, "RUNNING")
+        # By key, as a kill can leave part of a row.
+        self._held = {metric.key: metric.step for metric in run.data.to_proto().metrics}
+        return max(self._held.values(), default=-1)
+
+    def _create(self) -> Any:
+        experiment = os.environ.get("MLFLOW_EXPERIMENT_ID")
+        if not experiment:
+            name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "Default"
+            found = self._client.get_experiment_by_name(name)
+            experiment = found.experiment_id if found else self._client.create_experiment(name)
+        run = self._client.create_run(experiment, run_name=self._run_dir and self._run_dir.name)
+        self._identity = {"id": run.info.run_id}
+        settings = self._settings()
+        for table in ("algorithm", "env_args"):
+            settings |= {f"{table}.{key}": value for key, value in settings.pop(table, {}).items()}
+        texts = {_mlflow_name(key): str(value)[:500] for key, value in settings.items()}
+        self._client.log_batch(
+            run.info.run_id, params=[self._mlflow.entities.Param(*t) for t in texts.items()]
+        )
+        return run
+
+    def _send(self, rows: list[Row]) -> None:
+        now, names = int(1000 * time.time()), {key: _mlflow_name(key) for key in set().union(*rows)}
+        metrics = [
+            self._mlflow.entities.Metric(names[key], float(value), now, int(row["steps"]))
+            for row in rows
+            for key, value in row.items()
+            if row["steps"] > self._held.get(names[key], -1)
+        ]
+        self._client.log_batch(self._identity["id"], metrics, synchronous=True)
+
+    def _finish(self) -> None:
+        if self._connected:
+            self._client.set_terminated(self._identity["id"])
+
+
+def _mlflow_name(key: str) -> str:
+    """MLflow takes few signs, and only names that would be plain paths."""
+    return "/".join(re.sub(r"[^\w.\- ]|^\.+|^$", "_", part) for part in key[:200].split("/"))[:250]
