@@ -22,7 +22,6 @@ from trimtab.envs.task import Task
 from trimtab.envs.wrapping import maker_of, name_of
 from trimtab.errors import TrimtabError, did_you_mean
 from trimtab.kit.settings import Algorithm
-from trimtab.metrics.writers import CsvWriter, TensorBoardWriter
 from trimtab.policies.pipeline import transform_from_data, transform_to_data
 from trimtab.settings import DEEPEST, Settings, require_shallow
 from trimtab.training import env_args
@@ -30,11 +29,11 @@ from trimtab.training.callbacks import Callback, EarlyStopping, by_name, has_sta
 from trimtab.training.env_args import is_marker, marker
 from trimtab.training.evaluation import MOST_EPISODES
 from trimtab.training.identity import INDIRECT, STATE, describe
+from trimtab.training.outputs import WRITERS
 from trimtab.training.toml_files import read_toml, write_toml
 
 __all__ = ["RunConfig", "override", "read_toml", "write_toml"]
 
-WRITERS = {"csv": CsvWriter, "tensorboard": TensorBoardWriter}
 # TOML has no null.
 NONE = "none"
 # The table of facts about the settings that are Python objects.
