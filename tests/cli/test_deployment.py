@@ -111,6 +111,16 @@ def test_watch_records_the_episode_that_eval_scores(pole, tmp_path):
     assert frames(tmp_path / "a.mp4").shape == (length + 1, 400, 600, 3)
 
 
+def test_watch_takes_arguments_for_the_environment(pole, tmp_path):
+    cli("watch", pole, "--out", tmp_path / "a.mp4", "--env-arg", "max_episode_steps=2")
+    assert len(frames(tmp_path / "a.mp4")) == 3
+
+
+def test_a_function_is_recorded_through_the_tasks_wrappers(tmp_path):
+    task = tt.Task(Fade).replace(wrappers=[lambda env: gym.wrappers.TimeLimit(env, 2)])
+    assert tt.record_video(lambda observation: 0, task, str(tmp_path / "a.gif")).mean_return == 2
+
+
 def test_export_writes_the_runs_policy_and_lists_its_inputs(pole, tmp_path):
     result = cli("export", pole, "--onnx", tmp_path / "a.onnx")
     assert result.exit_code == 0 and "observation  float[batch, 4]" in result.output

@@ -18,7 +18,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNorm
 from typer.testing import CliRunner
 
 import trimtab as tt
-from trimtab.cli.app import app
+from trimtab.cli.app import app, main
 
 VECTOR, CHOICE = Box(-3, 3, (5,)), Discrete(4)
 TORQUES = Box(np.float32([-2, 0, 10]), np.float32([2, 0.5, 30]))
@@ -278,7 +278,7 @@ def test_a_spoilt_file_is_refused(name, change, message, tmp_path):
         tt.load_sb3(path, task())
 
 
-def test_import_then_evaluate_and_export(tmp_path):
+def test_import_then_evaluate_and_export(tmp_path, monkeypatch):
     def cli(*arguments):
         return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
@@ -286,14 +286,29 @@ def test_import_then_evaluate_and_export(tmp_path):
     path = saved(model, tmp_path)
     with pytest.raises(tt.TrimtabError, match="Import it with `trimtab import"):
         tt.load_policy(path)
+    monkeypatch.setattr("sys.argv", ["trimtab", "eval", str(path)])
+    with pytest.raises(SystemExit, match="Import it with `trimtab import"):
+        main()
     with pytest.raises(tt.TrimtabError, match="the task's is Discrete"):
         cli("import", path, "--env", "CartPole-v1", "--out", out)
     assert not out.exists()
-    cli("import", tmp_path / "model", "--env", "Pendulum-v1", "--env-arg", "g=0.0", "--out", out)
+    short = '{name = "gymnasium.wrappers:TimeLimit", max_episode_steps = 20}'
+    cli(
+        "import",
+        tmp_path / "model",
+        "--env",
+        "Pendulum-v1",
+        "--env-arg",
+        "g=0.0",
+        "--wrapper",
+        short,
+        "--out",
+        out,
+    )
     with pytest.raises(tt.TrimtabError, match="already holds a run"):
         cli("import", path, "--env", "Pendulum-v1", "--out", out)
 
-    weightless = tt.Task("Pendulum-v1", env_args={"g": 0.0})
+    weightless = tt.Task("Pendulum-v1", env_args={"g": 0.0, "max_episode_steps": 20})
     expected = tt.evaluate(lambda seen: model.predict(seen, deterministic=True)[0], weightless, episodes=1)
     result = json.loads(cli("eval", out, "--episodes", 1, "--json").stdout)
     assert result["mean_return"] == pytest.approx(expected.mean_return, rel=1e-3)

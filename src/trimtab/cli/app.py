@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 
 import typer
 
@@ -32,6 +33,10 @@ def main() -> None:
     # Last, so that "module:function" finds the user's files but they shadow no library.
     sys.path.append(os.getcwd())
     try:
+        for archive in (word for word in sys.argv[2:] if word.endswith(".zip") and sys.argv[1] != "import"):
+            from trimtab.policies.sb3_files import refuse_sb3
+
+            refuse_sb3(Path(archive))
         app(prog_name="trimtab")
     except TrimtabError as error:
         sys.exit(f"Error: {printable(str(error))}")

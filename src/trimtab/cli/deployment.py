@@ -6,7 +6,17 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from trimtab.cli.runs import Checkpoint, EnvAgain, EnvArgs, RunDir, assignments, say, stored_task
+from trimtab.cli.runs import (
+    Checkpoint,
+    EnvAgain,
+    EnvArgs,
+    RunDir,
+    Wrappers,
+    WrappersAgain,
+    assignments,
+    say,
+    stored_task,
+)
 
 
 def import_model(
@@ -14,6 +24,7 @@ def import_model(
     env: Annotated[str, Option(help="The Gymnasium id or module:function that it was trained on.")],
     out: Annotated[Path, Option(metavar="DIR", help="A new folder for the policy.")],
     env_arg: EnvArgs = None,
+    wrapper: Wrappers = None,
     frames: Annotated[int, Option(metavar="N", help="The size of its VecFrameStack.")] = 1,
     no_vec_normalize: Annotated[
         bool, Option("--no-vec-normalize", help="Its observations were not normalised.")
@@ -23,13 +34,15 @@ def import_model(
     from trimtab.envs.task import as_task
     from trimtab.policies.sb3 import convert
     from trimtab.policies.sb3_files import Model
+    from trimtab.training.config import parse_value
     from trimtab.training.config_files import write_config
     from trimtab.training.env_args import decode, encode
     from trimtab.training.run_folder import CONFIG, POLICY, RunFolder
 
-    source, arguments = Model(model), {key: decode(value) for key, value in assignments(env_arg).items()}
-    policy = convert(source, as_task(env, arguments), frames, False if no_vec_normalize else None)
-    settings = {"env": env, "env_args": encode(arguments), "algorithm": {"name": source.algorithm}}
+    given = decode({"env_args": assignments(env_arg), "wrappers": [*map(parse_value, wrapper or ())]})
+    source = Model(model)
+    policy = convert(source, as_task(env, **given), frames, False if no_vec_normalize else None)
+    settings = {"env": env, "algorithm": {"name": source.algorithm}} | encode(given)
     with closing(RunFolder(out, resume=False)) as folder:
         policy.save(folder.path / POLICY)
         write_config(folder.path / CONFIG, settings)
@@ -65,12 +78,14 @@ def watch(
     seed: Annotated[int, Option(help="The episodes' seed.")] = 0,
     checkpoint: Checkpoint = "last",
     env: EnvAgain = None,
+    env_arg: EnvArgs = None,
+    wrapper: WrappersAgain = None,
 ) -> None:
     """Show a run's agent in a window, or record it."""
     from trimtab.training.run_folder import load_policy
     from trimtab.training.watching import record_video, show
 
-    task = stored_task(run_dir, env)
+    task = stored_task(run_dir, env, env_arg, wrapper)
     policy = load_policy(run_dir, checkpoint=checkpoint)
     plan: dict[str, Any] = {"episodes": episodes, "max_steps": max_steps, "split": split, "seed": seed}
     print(show(policy, task, **plan) if out is None else record_video(policy, task, out, **plan))

@@ -29,6 +29,7 @@ from trimtab.spaces.layout import Layout
 
 Weights = dict[str, Tensor]
 _KINDS: dict[str, dict[str, Any]] = {
+    "ppo": {},
     "dqn": {"discrete": "epsilon_greedy", "orthogonal": False},
     "sac": {"continuous": "tanh_normal", "log_std": None, "orthogonal": False},
     "td3": {"continuous": "deterministic", "orthogonal": False},
@@ -64,7 +65,7 @@ def convert(model: Model, task: Any, frames: int, vec_normalize: Any) -> Policy:
         statistics[name] = Moments(10**15, np.zeros(()), np.array(10**15 * 255.0**2))
     transforms = stack + ([Normalize(list(statistics), clip)] if statistics else [])
     transforms += _scalers({name: fields[name] for name in images}, observation_space, stack)
-    settings = {"hidden": _widths(actor[1]), "activation": model.activation} | _KINDS.get(model.algorithm, {})
+    settings = _KINDS[model.algorithm] | {"hidden": _widths(actor[1]), "activation": model.activation}
     if critic:
         shared = model.shares_extractor and images and not (actor[1] or critic[1])
         own = None if _widths(critic[1]) == settings["hidden"] else _widths(critic[1])
@@ -126,7 +127,7 @@ def _require_fit(model: Model, seen: Spaces, nested: bool, action_space: spaces.
         for name in [*stored, *given]:
             old, new = stored.get(name), given.get(name)
             if not (old and new and str(old) == str(new)):
-                times = math.prod(old.sizes) / max(math.prod(new.sizes), 1) if old and new else 0
+                times = math.prod(old.sizes) / max(math.prod(new.sizes), 1) if old and new else 0.0
                 stacked = stored is model.observations and times > 1 and times.is_integer()
                 raise model.refusal(
                     f"its '{name}' is {old or 'missing'}, but the task's is {new or 'missing'}. Give the "
@@ -228,7 +229,7 @@ def _fill(
         network.heads[0].log_std.copy_(log_std - width.log())
     elif model.algorithm == "dqn":
         head = {name: tensor * value_scale for name, tensor in head.items()}
-    towers = [(network.actor, network.heads[0].linear, *actor, head)]
+    towers: list[Any] = [(network.actor, network.heads[0].linear, *actor, head)]
     if critic:
         value = {name: tensor * value_scale for name, tensor in critic[2].items()}
         towers.append((network.critic or network.actor, network.value, *critic[:2], value))
@@ -244,7 +245,7 @@ def _fill(
 def _fill_encoders(policy: Policy, features: Any, extractor: Weights, scales: dict[str, int]) -> Weights:
     """Returns, for each field, where the model's features of it lie among the policy's."""
     flatten, places, start = policy.transforms[Flatten], {}, 0
-    scalers = {k: v for step in policy.transforms.find(ScaleImages) for k, v in step.images.items()}  # type: ignore[union-attr]
+    scalers = {k: v for step in policy.transforms.find(ScaleImages) for k, v in step.images.items()}  # type: ignore[union-attr, operator]
     for group, encoder in zip(features.names, features.encoders, strict=True):
         if group in scalers:
             shape, _, _, lowest, width = scalers[group]

@@ -56,7 +56,9 @@ def record_dataset(
     try:
         partial.mkdir(parents=True)
         store = _new_storage(partial / "data", identifier, interface, spec)
-        recorded = Task(lambda: Recorder(task, interface, store), **task.splits)
+        recorded = Task(lambda: Recorder(task, interface, store), **task.splits).replace(
+            info_keys=task.info_keys
+        )
         plan: dict[str, Any] = {"episodes": episodes, "deterministic": deterministic, "max_steps": max_steps}
         reports = [
             evaluate(player, recorded, split=split, num_envs=1, seed=seed + index, **plan)

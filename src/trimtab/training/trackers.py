@@ -132,8 +132,7 @@ class WandbWriter(Tracker):
 
 def wandb_records(path: Path) -> Iterator[Any]:
     """The whole records in W&B's log of a run, which has LevelDB's format after a header of 7 bytes."""
-    from wandb.proto.wandb_internal_pb2 import Record
-
+    messages = import_extra("wandb.proto.wandb_internal_pb2", "wandb")
     data, start, record, block = path.read_bytes(), 7, b"", 32_768
     while True:
         start += -start % block if -start % block < 7 else 0
@@ -143,7 +142,7 @@ def wandb_records(path: Path) -> Iterator[Any]:
             return
         kind, record, start = data[start + 6], record + data[start + 7 : end], end
         if kind in (1, 4):
-            yield Record.FromString(record)
+            yield messages.Record.FromString(record)
             record = b""
 
 

@@ -1,6 +1,5 @@
 """Evaluation episodes, shown in a window or recorded."""
 
-import copy
 import os
 import sys
 import tempfile
@@ -87,7 +86,7 @@ def _play(
     task = task.showing(policy.observations.space) if isinstance(policy, Policy) else task
     drawn = Task(lambda: wrap(_drawing(task, modes)), **task.splits)  # type: ignore[arg-type]
     try:
-        return evaluate(policy, drawn, num_envs=1, **plan)
+        return evaluate(policy, drawn.replace(info_keys=task.info_keys), num_envs=1, **plan)
     except gym.error.DependencyNotInstalled as error:
         raise missing_extra("Drawing this environment", "video") from error
 
@@ -104,10 +103,8 @@ def _drawing(task: Task, modes: tuple[str, ...]) -> gym.Env:
             "This environment draws no pictures. It needs 'rgb_array' in metadata['render_modes'], a "
             "render_mode argument, and a render method that returns an image."
         )
-    task = copy.copy(task)
-    task.env_args = task.env_args | {"render_mode": offered[0]}
     try:
-        return task.make()
+        return task.replace(env_args=task.env_args | {"render_mode": offered[0]}).make()
     except TypeError as error:
         raise TrimtabError(
             f"To be watched, the environment's function must take render_mode: {error}."
