@@ -102,11 +102,11 @@ def probe_trainer(algorithm, action_space, **settings):
 @torch.no_grad()
 def learnt_values(trainer, observations):
     """What the algorithm thinks that acting from these observations is worth."""
-    learner, policy = trainer._training.learner, trainer.policy
+    learner, policy = trainer.learner, trainer.policy
     fields = policy.transforms({"observation": torch.from_numpy(observations)})
     outputs = policy.network(fields)[0]
     if policy.network.value is not None:
-        return policy.network.values(fields).numpy()
+        return policy.value(observations)
     if not hasattr(learner, "critics"):
         return outputs.mean(-1).numpy()
     if policy.action_space == CHOICE:

@@ -104,3 +104,43 @@ class Largest(tt.Transform):
 
     def merge(self, summary):
         self.largest.clamp_(min=summary)
+
+
+class Graded(gym.Env):
+    """Episodes outlast rollouts. `level` shows from the next reset on, and `pay` at once."""
+
+    observation_space, action_space = spaces.Box(-np.inf, np.inf, (2,)), spaces.Discrete(2)
+    level, pay = 0, 1
+
+    @property
+    def process(self):
+        return os.getpid()
+
+    def harder(self, by):
+        self.level += by
+        return self.level
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.shown, self.left = self.level, int(self.np_random.integers(10, 40))
+        return np.array([self.shown, self.left], np.float32), {}
+
+    def step(self, action):
+        self.left -= 1
+        return (
+            np.array([self.shown, self.left], np.float32),
+            float(action * self.pay),
+            not self.left,
+            False,
+            {},
+        )
+
+
+class SavedGraded(Graded):
+    """Its state leaves `pay` out."""
+
+    def state_dict(self):
+        return {"level": self.level, "shown": self.shown, "left": self.left}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)

@@ -11,6 +11,7 @@ from typing import Any
 def _from_1(tree: dict[str, Any]) -> None:
     if "learner" in tree:
         _into_parts(tree["learner"])
+        tree["script"] = [{"budget": None, "deeds": []}]
     if isinstance(actions := tree.get("actions"), dict) and "#sample" in actions:  # A file of a run's replay.
         actions["sample"] = actions.pop("#sample")
     if "policy" in tree:

@@ -160,3 +160,13 @@ def test_wrappers_info_keys_and_arguments_reach_eval(cli, tmp_path):
     result = json.loads(cli("eval", "a", *flags)[1].out)
     assert (result["mean_return"], result["success_rate"], result["info"]) == (6, 1, {"rate": 3})
     assert not cli("resume", "a", "--steps", "64", "--wrapper", "my_wrappers:Pay")[0]
+
+
+def test_resume_changes_settings(cli):
+    cli("train", "CartPole-v1", "--steps", "32", "--out", "a", *SMALL)
+    for steps, rate in ((96, 0.1), (128, 0.2), (160, 0.1)):
+        assert not cli("resume", "a", "--steps", str(steps), "--set", f"learning_rate={rate}")[0]
+    assert not cli("resume", "a", "--steps", "192", "--set", "validate_every=1")[0]
+    rows = [json.loads(line) for line in Path("a/metrics.jsonl").read_text().splitlines()]
+    assert [row["train/learning_rate"] for row in rows] == [5e-4, 0.1, 0.2, 0.1, 0.1]
+    assert "val/return" in rows[-1] and "hidden cannot change" in cli("resume", "a", "--set", "hidden=[4]")[0]

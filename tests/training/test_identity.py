@@ -70,7 +70,7 @@ def test_a_run_that_stopped_early_is_finished(tmp_path, capsys):
 def test_initial_weights_must_mean_the_same_but_may_lack_a_critic(tmp_path):
     source = trainer(algorithm=tt.DQN(hidden=(16,)), run_dir=tmp_path).fit(1).policy
     with pytest.raises(tt.TrimtabError, match="activation relu, but this run has tanh"):
-        trainer(initial_weights=tmp_path)
+        trainer(algorithm=small_ppo(activation="tanh"), initial_weights=tmp_path)
     algorithm = small_ppo(activation="relu", normalize_observations=False)
     started = trainer(algorithm=algorithm, initial_weights=tmp_path).policy
     observations = {"observation": torch.randn(5, 4, generator=torch.Generator().manual_seed(0))}

@@ -34,7 +34,7 @@ class ReinforceLearner(Learner):
         self.backlog = kit.Backlog(self.rollouts)
         self.adam = self.optimizer(self.policy, "policy")
         self.step = self.compiled("update", self.update)
-        self.cut_matters = settings.gamma**settings.horizon > NEGLIGIBLE_DISCOUNT
+        self.told_of_cut = False
 
     def learn(self, rollout: kit.Rollout, start: int, stop: int) -> None:
         settings, backlog = self.settings, self.backlog
@@ -46,8 +46,9 @@ class ReinforceLearner(Learner):
             held["reward"], held["next_value"], held["terminated"], held["truncated"], gamma=settings.gamma
         )
         finished, overdue = backlog.finished(), len(returns) - settings.horizon
-        if self.cut_matters and (overdue > np.maximum(finished, backlog.used)).any():
-            self.cut_matters = False
+        cut_matters = not self.told_of_cut and settings.gamma**settings.horizon > NEGLIGIBLE_DISCOUNT
+        if cut_matters and (overdue > np.maximum(finished, backlog.used)).any():
+            self.told_of_cut = True
             kit.notify(
                 f"An episode has run for over {settings.horizon:,} steps, so its returns are cut short. "
                 "Raise horizon, lower gamma, or use an algorithm that bootstraps, such as PPO."

@@ -57,12 +57,15 @@ def export(
     env: Annotated[
         str | None, Option(help="Not needed: exporting imports no environment.", hidden=True)
     ] = None,
+    output: Annotated[
+        list[str] | None, Option(metavar="probabilities|value|action_values", help="A further output.")
+    ] = None,
 ) -> None:
     """Write a run's policy as one ONNX file, checked against the policy."""
     from trimtab.policies.export import signature
     from trimtab.training.run_folder import load_policy
 
-    load_policy(run_dir, checkpoint=checkpoint).export_onnx(onnx)
+    load_policy(run_dir, checkpoint=checkpoint).export_onnx(onnx, output or ())
     say(f"Wrote {onnx}. Under onnxruntime it acts as the policy does.")
     say(signature(onnx))
 

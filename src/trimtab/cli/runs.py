@@ -67,7 +67,7 @@ def train(
 ) -> None:
     """Train an agent."""
     from trimtab import presets
-    from trimtab.training.config import override, parse_value
+    from trimtab.training.config import CHANGED, override, parse_value
     from trimtab.training.config_files import read_config
 
     if env is None and dataset is None:
@@ -90,6 +90,8 @@ def train(
         raise TrimtabError(f"{env} needs the setting 'env', as in: env = \"CartPole-v1\"")
     if lost := _python_callbacks(settings):
         say(f"This run trains without the callback {lost}, which exists only in Python.")
+    if CHANGED in settings:
+        say(f"This run keeps the settings that it begins with: it leaves out those under '{CHANGED}'.")
     name, env_name = str(settings["algorithm"].get("name", "ppo")).lower(), str(settings.get("env") or "")
     if preset:
         tuned = presets.preset(name, env_name)
@@ -111,12 +113,17 @@ def resume(
     ] = None,
     wrapper: WrappersAgain = None,
 ) -> None:
-    """Continue a run exactly where it stopped."""
-    from trimtab.training.config import override
+    """Continue a run exactly where it stopped, or with the changes that --set gives."""
+    from trimtab.algorithms.registry import algorithm_class
+    from trimtab.training.changing import VALIDATION
+    from trimtab.training.config import override, with_nones
+    from trimtab.training.env_args import is_marker
 
     flags = {"steps": steps, "backend": backend, "compile": compile}
     given = {key: value for key, value in flags.items() if value is not None} | assignments(changes)
     settings = stored_settings(run_dir, env, wrapper)
+    if is_marker(settings.get("initial_weights")):  # It was needed only to begin.
+        del settings["initial_weights"]
     table = settings.get("algorithm", {})
     stored = str(table.get("name", "") if isinstance(table, dict) else table)
     if algo is None and ":" in stored and not stored.startswith("<"):
@@ -134,7 +141,9 @@ def resume(
             f"This run names a Ray cluster. Go on here with --backend auto, or, if you trust that cluster, "
             f"add: --set ray_address={address}"
         )
-    _fit(override(settings, given) if given else settings, run_dir, resume=True)
+    live = {*VALIDATION, *algorithm_class(algo or stored or "ppo").model_fields} - {"memmap_dir"}
+    later = {name: given.pop(key) for key in list(given) if (name := key.removeprefix("algorithm.")) in live}
+    _fit(override(settings, given) if given else settings, run_dir, resume=True, changes=with_nones(later))
 
 
 def evaluate(
@@ -267,7 +276,9 @@ def _new_folder(env: str, algorithm: str) -> Path:
     return folder
 
 
-def _fit(settings: dict[str, Any], run_dir: Path, resume: bool) -> None:
+def _fit(
+    settings: dict[str, Any], run_dir: Path, resume: bool, changes: dict[str, Any] | None = None
+) -> None:
     from trimtab.algorithms.registry import algorithm_name
     from trimtab.training.config import RunConfig
     from trimtab.training.trainer import Trainer
@@ -282,8 +293,9 @@ def _fit(settings: dict[str, Any], run_dir: Path, resume: bool) -> None:
     name = algorithm_name(type(config.algorithm))
     algo = f" --algo {name}" if ":" in name else ""
     with Trainer.from_config(config, run_dir=run_dir, resume=resume) as trainer:
-        if trainer.steps >= (config.steps or 0):
-            say(f"The run has already taken {trainer.steps:,} steps. Give a larger --steps to go on.")
+        if changes:  # A command is no script that starts over, so it always takes effect, and at once.
+            trainer._change(changes)
+            trainer._save(last=False)
         try:
             trainer.fit()
         except (KeyboardInterrupt, SystemExit):

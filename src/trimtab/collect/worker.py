@@ -18,6 +18,7 @@ from trimtab.data.rollout import Rollout
 from trimtab.envs.base import Envs
 from trimtab.envs.factory import open_envs
 from trimtab.envs.interface import Interface, Reader
+from trimtab.envs.orders import Order
 from trimtab.envs.task import Task
 from trimtab.metrics.metrics import Metrics
 from trimtab.policies.policy import Policy
@@ -107,12 +108,22 @@ class Worker:
         with torch_scope(plan.seed, self.spec.threads, self.policy.device):
             return play(self.policy, self.spec.task, plan)
 
+    def obey(self, order: Order) -> list[Any]:
+        with self._scope("order", order["serial"]):
+            return self.collector.envs.obey(order)
+
     def state_dict(self) -> Any:
-        return self.collector.state_dict()
+        state, orders = self.collector.state_dict(), self.collector.envs.orders
+        return (state or {}) | {"orders": list(orders)} if orders else state
 
     def load_state_dict(self, state: Any) -> dict[int, str]:
+        envs, state = self.collector.envs, dict(state or {})
+        envs.orders = list(state.pop("orders", ()))
+        envs.owed.extend(envs.orders)
         with self._scope("restore"):
-            return self.collector.load_state_dict(state)
+            fresh = self.collector.load_state_dict(state or None)
+            envs.catch_up()
+        return fresh
 
     def close(self) -> None:
         self.collector.envs.close()
@@ -140,6 +151,9 @@ class Workers(Protocol):
         """
 
     def evaluate(self, plan: Plan) -> list[dict[str, Any]]: ...
+
+    def obey(self, order: Order) -> list[Any]:
+        """The result from each of the run's environments. It follows what has been collected ahead."""
 
     def state_dict(self) -> list[Any]:
         """As of the last rollout handed over: what was collected ahead is left out."""
@@ -182,6 +196,9 @@ class InlineWorkers:
 
     def evaluate(self, plan: Plan) -> list[dict[str, Any]]:
         return self.workers[0].evaluate(plan)
+
+    def obey(self, order: Order) -> list[Any]:
+        return [copy.deepcopy(result) for worker in self.workers for result in worker.obey(order)]
 
     def state_dict(self) -> list[Any]:
         if self._ahead:

@@ -1,5 +1,7 @@
 """Envs: columns that step together, whatever kind of environment is behind them."""
 
+import math
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NoReturn, Self
 
@@ -9,6 +11,7 @@ from trimtab.data.rollout import Rollout
 from trimtab.envs import atari
 from trimtab.envs.interface import Interface, Reader, layers_of
 from trimtab.envs.logs import SUCCESS, SUCCESS_RATE, EpisodeLog
+from trimtab.envs.orders import Order, carry_out, repeat, values_for, without_superseded
 from trimtab.envs.task import Task
 from trimtab.errors import TrimtabError, did_you_mean, notify
 from trimtab.spaces.layout import Arrays, Layout
@@ -41,6 +44,9 @@ class Envs:
         self.finished_logs: list[tuple[int, dict[str, Any]]] = []
         self.info_keys = self._unseen_keys = task.info_keys
         self.tells_success = False
+        self.orders: list[Order] = []
+        self.owed: deque[Order] = deque()
+        """While a state is loaded: the orders that these environments have yet to catch up on."""
         self.whereabouts: Callable[[int], str] | None = None
         """Names a column in an error, if not by its index."""
 
@@ -88,6 +94,31 @@ class Envs:
     def call(self, name: str) -> Sequence[Any]:
         """Call a method of each column's environment."""
         raise NotImplementedError
+
+    def carry_out(self, order: Order) -> list[Any]:
+        """One of `trainer.envs`' orders, with a result for each column. Here one object stands for all."""
+        values = values_for(order, self.indices) if order["kind"] == "set" else [None]
+        return [carry_out(order, layers_of(self.env), values if order["each"] else values[0])] * self.size
+
+    @property
+    def replays_from(self) -> int:
+        """The earliest step that loading the present state would repeat."""
+        return self.steps_taken
+
+    def obey(self, order: Order) -> list[Any]:
+        if order["kind"] == "get":
+            return self.carry_out(order)
+        if self.orders and order["serial"] <= self.orders[-1]["serial"]:
+            return []
+        results = self.carry_out(order)
+        # Only before the first step does an order precede the reset that shares its step.
+        self.orders.append(order | {"step": self.steps_taken or -1})
+        self.orders = without_superseded(self.orders, self.replays_from)
+        return results
+
+    def catch_up(self, step: float = math.inf) -> None:
+        """Repeat the orders owed up to this step. What `load_state_dict` leaves is repeated after it."""
+        repeat(self.owed, step, self.carry_out)
 
     def remarks(self, i: int, arrays: Arrays, index: Any) -> dict[str, Any]:
         """What a column's episode has logged, and the fields of this observation that are no numbers."""

@@ -1,7 +1,7 @@
 """Plain Gymnasium environments, each episode with its own seed."""
 
-from collections.abc import Mapping
-from math import isfinite
+from collections.abc import Callable, Mapping
+from math import inf, isfinite
 from typing import Any
 
 import gymnasium as gym
@@ -11,7 +11,8 @@ from trimtab.data.rollout import Rollout
 from trimtab.envs import restoring
 from trimtab.envs.base import Envs, Opening, Outcome
 from trimtab.envs.digests import digest
-from trimtab.envs.interface import Interface, Reader, episode_seed, reset, unpack_step
+from trimtab.envs.interface import Interface, Reader, episode_seed, layers_of, reset, unpack_step
+from trimtab.envs.orders import Order, carry_out, repeat, values_for
 from trimtab.envs.restoring import Recording
 from trimtab.envs.scenarios import Shuffled
 from trimtab.envs.task import Task
@@ -181,6 +182,33 @@ class PlainEnvs(Envs):
     def call(self, name: str) -> list[Any]:
         return [env.get_wrapper_attr(name)() for env in self.envs]
 
+    def carry_out(self, order: Order) -> list[Any]:
+        return [self._carry_out(i, order) for i in range(self.size)]
+
+    def _carry_out(self, i: int, order: Order) -> Any:
+        if order["kind"] != "get":
+            self.first_reset = None  # The order may bear on it.
+        (value,) = values_for(order, [self.indices[i]]) if order["kind"] == "set" else [None]
+        return carry_out(order, layers_of(self.envs[i]), value)
+
+    @property
+    def replays_from(self) -> int:
+        lengths = (self.recordings[i].length for i in range(self.size) if not self._beyond_replay(i))
+        return self.steps_taken - max(lengths, default=0)
+
+    def _caught_up(self, i: int) -> Callable[[float], None]:
+        """Repeat the orders from before column i's episode. Returns what does so up to one of its steps."""
+        owed, began = self.owed.copy(), self.steps_taken - self.recordings[i].length
+
+        def catch_up(steps: float) -> None:
+            repeat(owed, began + steps, lambda order: self._carry_out(i, order))
+
+        catch_up(-began - 1)
+        if owed and (owed[0]["step"] < began or self._beyond_replay(i)):
+            self._reset(i)  # They may need what a reset sets up.
+        catch_up(-1)
+        return catch_up
+
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {
             "episodes": list(self.episodes),
@@ -205,9 +233,11 @@ class PlainEnvs(Envs):
         self.recordings = [Recording(**recording) for recording in state["recordings"]]
         fresh, doubts = {}, []
         for i, (env, own) in enumerate(zip(self.envs, state["own"], strict=True)):
-            failure = self._beyond_replay(i) or self._replay(i)
+            catch_up, recording = self._caught_up(i), self.recordings[i]
+            failure = self._beyond_replay(i) or recording.replay(env, self.reader, *self._rewind(i), catch_up)
             if failure and (own or self.opening_states[i]):
                 self._rewind(i)
+            catch_up(inf)
             if failure and own and (not self.recordings[i].length or self._steps_changed(i, own)):
                 restoring.load_own_state(env, own)
                 if restoring.attributes(env) != state.get("attributes", [None] * self.size)[i]:
@@ -218,6 +248,7 @@ class PlainEnvs(Envs):
             if failure:
                 fresh[i] = failure
                 self._start_fresh(i)
+        self.owed.clear()
         if doubts:
             notify(
                 f"{len(doubts)} environment(s) resumed from their state_dict alone, because {doubts[0]}. If "
@@ -231,9 +262,6 @@ class PlainEnvs(Envs):
             self._reset(i)  # Its `load_state_dict` may need what a reset sets up.
             restoring.load_own_state(self.envs[i], opening)
         return self._reset(i)
-
-    def _replay(self, i: int) -> str | None:
-        return self.recordings[i].replay(self.envs[i], self.reader, *self._rewind(i))
 
     def _steps_changed(self, i: int, own: list[dict[str, Any]]) -> bool:
         """A state that the episode's steps left unchanged holds only what outlives episodes."""

@@ -5,7 +5,7 @@ Pickling an environment is no third way: it is silently wrong for MuJoCo and Ata
 
 import copy
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from numbers import Number
 from typing import Any
@@ -46,14 +46,22 @@ class Recording:
             self.chunks = [{name: np.concatenate([c[name] for c in self.chunks]) for name in self.chunks[0]}]
         return {"chunks": list(self.chunks), "length": self.length, "digests": dict(self.digests)}
 
-    def replay(self, env: gym.Env, reader: Reader, observation: Any, info: dict[str, Any]) -> str | None:
+    def replay(
+        self,
+        env: gym.Env,
+        reader: Reader,
+        observation: Any,
+        info: dict[str, Any],
+        before: Callable[[int], None],
+    ) -> str | None:
         """Repeat the episode after its reset. Returns None if it went the same way, and otherwise why not."""
         differs = "the environment does not reproduce an episode from its seed and actions"
         again, row = Recording(), reader.allocate(1)
         reader.write(row, 0, observation, reader.mask_of(env, info))
         again.see(row)
         try:
-            for chunk, t in self.steps():
+            for number, (chunk, t) in enumerate(self.steps()):
+                before(number)
                 action = reader.actions.item(chunk, t)
                 observation, reward, terminated, truncated, info = unpack_step(env.step(action))
                 if terminated or truncated:

@@ -21,6 +21,7 @@ from trimtab.envs.interface import (
     legal_actions,
 )
 from trimtab.envs.logs import SUCCESS
+from trimtab.envs.orders import Order, no_attribute, values_for
 from trimtab.envs.restoring import Recording
 from trimtab.envs.task import Task
 from trimtab.envs.vector_finals import FinalsWatch
@@ -147,6 +148,22 @@ class VectorEnvs(Envs):
 
     def call(self, name: str) -> Sequence[Any]:
         return self.env.unwrapped.call(name)
+
+    def carry_out(self, order: Order) -> list[Any]:
+        inner, name = self.env.unwrapped, order["name"]
+        outside = self.wrappers if self.parts.layers else [*self.wrappers, inner]
+        if not hasattr(inner, "call") or any(hasattr(layer, name) for layer in outside):
+            return super().carry_out(order)
+        if self.parts.layers and not all(inner.call("has_wrapper_attr", name)):
+            raise no_attribute(name, self.parts.layers)
+        if order["kind"] != "set":
+            return list(inner.call(name, *copy.deepcopy(order["args"]), **copy.deepcopy(order["kwargs"])))
+        inner.set_attr(name, values_for(order, self.indices))
+        return [None] * self.size
+
+    @property
+    def replays_from(self) -> int:
+        return self.steps_taken - sum(stretch["recording"].get("length", 0) for stretch in self.stretches)
 
     def step(self, rollout: Rollout, t: int) -> bool:
         self.steps_taken += 1
@@ -306,7 +323,8 @@ class VectorEnvs(Envs):
 
     def load_state_dict(self, state: dict[str, Any]) -> dict[int, str]:
         own, reason = state["own"], None
-        if own is not None:
+        self.catch_up(-1)
+        if own is not None or self.owed:
             self.starts = state["starts"] - 1
             self.start()
         if own is None:
@@ -315,14 +333,18 @@ class VectorEnvs(Envs):
             self.env.load_state_dict(copy.deepcopy(own))
             self.resetting, self.stretches = state["resetting"].copy(), []
         else:
-            self.stretches = list(state["stretches"])
+            self.stretches, self.steps_taken = list(state["stretches"]), state["steps_taken"]
+            self.steps_taken = self.replays_from
+            self.catch_up(self.steps_taken - 1)
             if not all(map(self._repeats, self.stretches)):
                 reason = "the VectorEnv's state_dict leaves out part of its state, or that of a wrapper"
             elif not self.stretches and not any(
                 hasattr(env, "state_dict") for env in (self.env, self.env.unwrapped)
             ):
                 reason = "the task is marked as not replayable"
+            self.catch_up()
             self._load_own_state(own)
+        self.catch_up()
         super().load_state_dict(state)
         if reason is None:
             return {}
@@ -336,6 +358,7 @@ class VectorEnvs(Envs):
             self._load_own_state(stretch["state"])
         try:
             for chunk, t in recording.steps():
+                self.catch_up(self.steps_taken)
                 step, _ = self._step_once({name: array[t] for name, array in chunk.items()})
                 again.see(_shown(step, self.current))
         except Exception:  # Once it strays, a recorded action may well be illegal.

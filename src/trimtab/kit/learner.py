@@ -10,7 +10,7 @@ from torch import nn
 
 from trimtab.collect.actor import Exploration, eager_reason
 from trimtab.compute.optimizer import Adam, Target
-from trimtab.compute.schedules import Floats
+from trimtab.compute.schedules import Floats, Schedule
 from trimtab.compute.step import Step, Tensors
 from trimtab.data.batch import Batch
 from trimtab.data.rollout import Rollout
@@ -35,6 +35,7 @@ class Learner(nn.Module):
     """With one worker, `learn` is called after every so many rows; None: once for the whole rollout."""
     max_lag: int = 0
     """Workers collect so many rollouts ahead, and so act with a policy that is as many iterations old."""
+    follows = ("adam_betas", "adam_eps", "weight_decay", "max_grad_norm", "critic_learning_rate")
 
     def __init__(self, settings: Algorithm, context: Context, policy: Policy) -> None:
         super().__init__()
@@ -45,7 +46,8 @@ class Learner(nn.Module):
         self._results: list[Tensors] = []
         self._steps: list[Step] = []
         self._found: dict[type, dict[str, Any]] = {}
-        self._warned = False
+        self._warned = self._reopened = False
+        self._configurers: list[Callable[[], None]] = []
         self._transient = set(vars(self))
 
     def settle(self) -> Self:
@@ -68,11 +70,28 @@ class Learner(nn.Module):
             adam.require_attached()
             adam.refresh()
         touched = any([step.refresh() for step in self._steps])  # noqa: C419 (each must be asked)
+        touched, self._reopened = touched or self._reopened, False
         for part in self.find(Part).values():
             part.begin(iteration, touched)
         if iteration == 1:  # The originals may have been given initial weights since they were copied.
             for target in self.find(Target).values():
                 target.follow(1.0)
+
+    def change(self, settings: Algorithm, fresh: bool = False) -> None:
+        """Take other settings, in place. If it is `fresh`, no update has run yet."""
+        pairs = [(old, new) for name, new in settings if (old := getattr(self.settings, name)) != new]
+        vars(self.settings).update(vars(settings))
+        self.floats.follow(dict(settings), self.device)
+        for configure in self._configurers:
+            configure()
+        for part in self.find(Part).values():
+            part.follow_settings()
+        # trimtab's own updates read numbers from `floats`, and only ask whether one is None or 0.
+        numbers = all(isinstance(value, float | Schedule) and value for pair in pairs for value in pair)
+        if pairs and not fresh and not (numbers and type(self).__module__.startswith("trimtab.")):
+            self._reopened = True
+            for step in self._steps:
+                step.reopen()
 
     def exploration(self, steps: int) -> Exploration:
         """How to explore at this many steps. The keys must never change."""
@@ -87,19 +106,24 @@ class Learner(nn.Module):
 
     def optimizer(self, module: nn.Module, prefix: str, eps: float = 1e-8) -> Adam:
         """Adam as the settings describe it. Critics among the module's parts get `critic_learning_rate`."""
-        settings, network, rates = self.settings, self.policy.network, {"": self.floats.learning_rate}
-        if getattr(settings, "critic_learning_rate", None) is not None:
-            for name, part in module.named_modules(prefix=prefix):
-                if isinstance(part, Critics) or part is network.critic or part is network.value:
-                    rates[f"{name}."] = self.floats.critic_learning_rate
-        return Adam(
-            functools.partial(module.named_parameters, prefix),
-            rates=rates,
-            max_grad_norm=settings.max_grad_norm,
-            weight_decay=settings.weight_decay,
-            betas=settings.adam_betas,
-            eps=settings.adam_eps if eps == 1e-8 else eps,
-        )
+        adam = Adam(functools.partial(module.named_parameters, prefix))
+
+        def configure() -> None:
+            settings, network, adam.rates = (
+                self.settings,
+                self.policy.network,
+                {"": self.floats.learning_rate},
+            )
+            if getattr(settings, "critic_learning_rate", None) is not None:
+                for name, part in module.named_modules(prefix=prefix):
+                    if isinstance(part, Critics) or part is network.critic or part is network.value:
+                        adam.rates[f"{name}."] = self.floats.critic_learning_rate
+            floor = settings.adam_eps if eps == 1e-8 else eps
+            adam.configure(settings.adam_betas, floor, settings.weight_decay, settings.max_grad_norm)
+
+        configure()
+        self._configurers.append(configure)
+        return adam
 
     def compiled(self, name: str, update: Callable[[Any], Tensors]) -> Step:
         """An update, run the fastest way that the run allows."""

@@ -15,6 +15,8 @@ from trimtab.kit.learner import Learner, Part
 class Temperature(Part):
     """It follows the settings of `MaximumEntropy`. Call it for its value."""
 
+    follows = ("entropy_coef", "adam_betas")
+
     def __init__(self, learner: Learner) -> None:
         super().__init__(learner)
         settings: Any = learner.settings
@@ -23,6 +25,10 @@ class Temperature(Part):
             start = torch.tensor(math.log(settings.initial_entropy_coef), device=learner.device)
             self.log_value = nn.Parameter(start)
             self.adam = Adam(partial(self.named_parameters, "temperature"), betas=settings.adam_betas)
+
+    def follow_settings(self) -> None:
+        if self.tuned:
+            self.adam.configure(self.learner.settings.adam_betas, 1e-8, 0.0, None)
 
     def forward(self) -> Tensor:
         return self.log_value.detach().exp() if self.tuned else self.learner.floats.entropy_coef

@@ -18,6 +18,7 @@ from trimtab.envs.masks import MASK, mask_from_observation, mask_leaves
 from trimtab.errors import TrimtabError, import_extra
 from trimtab.policies.distributions import finite_range
 from trimtab.policies.history import PreviousReward
+from trimtab.policies.questions import QUESTIONS
 from trimtab.policies.transforms import Normalize
 from trimtab.seeding import stream
 from trimtab.spaces.batches import bounds
@@ -33,14 +34,17 @@ _CHECKED_STEPS = 4
 _TOLERANCE = 1e-4
 
 
-def export_onnx(policy: "Policy", path: Path) -> None:
+def export_onnx(policy: "Policy", path: Path, questions: list[str]) -> None:
     """Convert, check against the policy under onnxruntime, and only then write."""
     for module in ("onnx", "onnxscript", "onnxruntime"):
         import_extra(module, "onnx")
     if path.is_dir() or not path.parent.is_dir():
         raise TrimtabError(f"Cannot write {path}: give a file's name, in a folder that exists.")
+    for name in questions:
+        if name not in QUESTIONS:
+            raise TrimtabError(f"The optional outputs are {', '.join(QUESTIONS)}, not {name!r}.")
     with torch.random.fork_rng(devices=[]):
-        graph = _Graph(copy.deepcopy(policy).cpu()).eval()
+        graph = _Graph(copy.deepcopy(policy).cpu(), list(dict.fromkeys(questions))).eval()
         model = _convert(graph)
         _check(graph, model)
     write_atomically(path, model)
@@ -61,10 +65,12 @@ def signature(path: Path) -> str:
 class _Graph(nn.Module):
     """The policy with flat, named inputs and outputs. Each attribute maps ONNX names to the policy's."""
 
-    def __init__(self, policy: "Policy") -> None:
+    def __init__(self, policy: "Policy", questions: list[str]) -> None:
         super().__init__()
-        self.policy = policy
-        self.fields = _named(policy.observations)
+        self.policy, self.questions = policy, questions
+        # Only the critic reads `critic_fields`.
+        self.layout = Layout(policy.observation_space) if "value" in questions else policy.observations
+        self.fields = _named(self.layout)
         if policy.mask_source not in (None, "observation"):
             self.fields["action_mask"] = MASK
         self.state = {"state/" + name.removeprefix("#"): name for name in policy.state_spaces}
@@ -74,7 +80,7 @@ class _Graph(nn.Module):
             *(["reward"] if policy.transforms.find(PreviousReward) else []),
             *self.state,
         ]
-        self.outputs = [*self.actions, *(f"next_{name}" for name in self.state)]
+        self.outputs = [*self.actions, *(f"next_{name}" for name in self.state), *questions]
 
     def arguments(self, inputs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any], Any]:
         """The fields, state and reward that the policy takes, as arrays or tensors."""
@@ -87,15 +93,22 @@ class _Graph(nn.Module):
             *(state[name] for name in self.state.values()),
         ]
 
+    def answers(self, fields: dict[str, Tensor], state: dict[str, Tensor], reward: Any) -> list[Tensor]:
+        return [
+            QUESTIONS[name](self.policy, self.policy.inputs_of(fields, state, reward)[0])
+            for name in self.questions
+        ]
+
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
         fields, state, reward = self.arguments(dict(zip(self.inputs, inputs, strict=True)))
         if self.policy.mask_source == "observation":
             parts = (fields[name] for name in mask_leaves(self.policy.observations))
             fields[MASK] = torch.cat([part.reshape(part.shape[0], -1).bool() for part in parts], -1)
+        answers = self.answers(fields, state, reward)
         actions, state = self.policy(fields, state, reward)
         for name, leaf in self.policy.actions.leaves.items():
             actions[name] = actions[name].to(getattr(torch, leaf.dtype.name))
-        return self.results(actions, state)
+        return self.results(actions, state) + answers
 
 
 def _named(layout: Layout) -> dict[str, str]:
@@ -106,6 +119,7 @@ def _named(layout: Layout) -> dict[str, str]:
 def _convert(graph: _Graph) -> bytes:
     example = _random_inputs(graph, graph.policy.initial_state(3), 3, stream(0, "trace"))
     batch = torch.export.Dim("batch")
+    _answers(graph, *graph.arguments(example))  # One that the policy lacks says so here.
     try:
         with _silenced():
             program = torch.onnx.export(
@@ -152,10 +166,11 @@ def _check(graph: _Graph, model: bytes) -> None:
             fields, state, reward = graph.arguments(inputs)
             if graph.policy.mask_source == "observation":
                 fields[MASK] = mask_from_observation(graph.policy.observations, fields, 1)
+            answers = _answers(graph, fields, state, reward)
             actions, state = graph.policy.act_on_arrays(fields, state, reward, None)
             with _running():
                 outputs = session.run(None, inputs)
-            results = zip(graph.outputs, graph.results(actions, state), outputs, strict=True)
+            results = zip(graph.outputs, graph.results(actions, state) + answers, outputs, strict=True)
             agree = {name: _agreeing_rows(live, exported) for name, live, exported in results}
             for row in range(size):
                 differing += [name for name in agree if not agree[name][row]][:1]
@@ -166,6 +181,13 @@ def _check(graph: _Graph, model: bytes) -> None:
             f"{_CHECKED_STEPS * sum(_CHECKED_BATCHES)} inputs, so nothing was written. A network or "
             "transform of your own must not draw random numbers, or depend on Python values that change."
         )
+
+
+@torch.no_grad()
+def _answers(graph: _Graph, fields: Arrays, state: Arrays, reward: Any) -> list[np.ndarray]:
+    given = ({name: torch.tensor(array) for name, array in arrays.items()} for arrays in (fields, state))
+    answers = graph.answers(next(given), next(given), None if reward is None else torch.tensor(reward))
+    return [answer.numpy() for answer in answers]
 
 
 def _session(model: bytes) -> Any:
@@ -189,13 +211,13 @@ def _agreeing_rows(live: np.ndarray, exported: np.ndarray) -> np.ndarray:
         return np.zeros(len(live), np.bool_)
     if live.dtype.kind != "f":
         return (live == exported).reshape(len(live), -1).all(1)
-    scale = np.abs(live).max(initial=1)
-    return (np.abs(live - exported) <= _TOLERANCE * scale).reshape(len(live), -1).all(1)
+    scale = np.abs(live[np.isfinite(live)]).max(initial=1)
+    return np.isclose(live, exported, rtol=0, atol=_TOLERANCE * scale).reshape(len(live), -1).all(1)
 
 
 def _random_inputs(graph: _Graph, state: Arrays, size: int, rng: np.random.Generator) -> Arrays:
     policy = graph.policy
-    available = policy.input_spaces | {name: leaf.space for name, leaf in policy.observations.leaves.items()}
+    available = policy.input_spaces | {name: leaf.space for name, leaf in graph.layout.leaves.items()}
     inputs = {
         key: _random_field(policy, name, available[name], size, rng) for key, name in graph.fields.items()
     }

@@ -18,6 +18,7 @@ from trimtab.policies.history import PreviousReward
 from trimtab.policies.joint import ActionDistribution
 from trimtab.policies.networks import ActorCritic
 from trimtab.policies.pipeline import Pipeline, transform_from_data, transform_to_data
+from trimtab.policies.questions import QUESTIONS
 from trimtab.policies.transforms import Fields, Flatten, Normalize, Transform, is_image
 from trimtab.policies.witness import disagrees, made_up_inputs, witness
 from trimtab.spaces.batches import first_fault, space_from_data, space_to_data
@@ -137,19 +138,25 @@ class Policy(nn.Module):
     def from_actions(self, actions: Fields) -> Tensor:
         return self.distribution.from_fields(self.transforms.inverse_action(actions))
 
-    def forward(
-        self, fields: Fields, state: Fields, reward: Tensor | None = None, noise: Tensor | None = None
-    ) -> tuple[Fields, Fields]:
-        """From raw numeric fields (and "#mask") to actions and the next state. No noise: the best action."""
+    def inputs_of(self, fields: Fields, state: Fields, reward: Tensor | None) -> tuple[Fields, Fields]:
+        """From raw numeric fields (and "#mask") to inputs, and the transforms' part of the next state."""
         inputs, some = dict(fields), next(iter(fields.values()))
         for name, leaf in self.private.items():  # The actor does not read them.
-            inputs[name] = some.new_zeros((some.shape[0], *leaf.shape), dtype=getattr(torch, leaf.dtype.name))
+            dtype = getattr(torch, leaf.dtype.name)
+            inputs.setdefault(name, some.new_zeros((some.shape[0], *leaf.shape), dtype=dtype))
         next_state: Fields = {}
         if self.transforms.history:
             reward = torch.zeros_like(state["#started"]).float() if reward is None else reward
             inputs, next_state = self.transforms.remember(inputs, state, reward)
         if self.recurrent:
             inputs[MEMORY] = state[MEMORY]
+        return inputs, next_state
+
+    def forward(
+        self, fields: Fields, state: Fields, reward: Tensor | None = None, noise: Tensor | None = None
+    ) -> tuple[Fields, Fields]:
+        """From raw numeric fields (and "#mask") to actions and the next state. No noise: the best action."""
+        inputs, next_state = self.inputs_of(fields, state, reward)
         explores = noise is not None and self.exploration is not None
         level = torch.tensor(self.exploration, device=self.device) if explores else None
         samples, _, memory = self.choose(inputs, noise, level)
@@ -201,30 +208,68 @@ class Policy(nn.Module):
         actions, state = self._act(self._numeric(observations, (size,)), state, masks, reward, deterministic)
         return self.actions.unflatten(actions), state
 
-    def _numeric(self, observation: Any, batch_shape: tuple[int, ...]) -> Arrays:
-        leaves = self.observations.leaves
-        fields = self.observations.flatten(observation, batch_shape, numeric_only=True)
-        fields = {name: np.array(value, leaves[name].dtype) for name, value in fields.items()}
-        if fault := first_fault(self.observations, fields):
+    def probabilities(self, observation: Any, *, mask: Any = None, reward: Any = None) -> np.ndarray:
+        """Each discrete choice's chance with `deterministic=False`, laid out as an action mask is.
+
+        Like `value` and `action_values`, it takes what `act` takes, and leaves the memory as it is. A policy
+        with no memory also takes a batch.
+        """
+        return self._ask("probabilities", observation, mask, reward)
+
+    def value(self, observation: Any, *, mask: Any = None, reward: Any = None) -> Any:
+        """The discounted return that it expects, in the environment's reward units."""
+        return self._ask("value", observation, mask, reward)
+
+    def action_values(self, observation: Any, *, mask: Any = None, reward: Any = None) -> np.ndarray:
+        """The discounted return that it expects after each choice; -inf where that is masked out."""
+        return self._ask("action_values", observation, mask, reward)
+
+    @torch.no_grad()
+    def _ask(self, question: str, observation: Any, mask: Any, reward: Any) -> Any:
+        of_critic = question == "value" and self.network.value is not None
+        layout = Layout(self.observation_space) if of_critic else self.observations
+        shape = () if self.state_spaces else layout.batch_shape(observation)
+        fields = {k: v if shape else v[None] for k, v in self._numeric(observation, shape, layout).items()}
+        masks = None if mask is None else np.atleast_2d(as_mask(mask, self.distribution.mask_size, shape))
+        self._complete(fields, self._state, masks, reward, needs_mask=not of_critic)
+        raw, state = (
+            {name: torch.tensor(array, device=self.device) for name, array in arrays.items()}
+            for arrays in (fields, self._state)
+        )
+        rewards = None if reward is None else torch.tensor([reward], dtype=torch.float32, device=self.device)
+        answers = QUESTIONS[question](self.eval(), self.inputs_of(raw, state, rewards)[0]).cpu().numpy()
+        return answers if shape else answers[0] if answers.ndim > 1 else float(answers[0])
+
+    def _numeric(
+        self, observation: Any, batch_shape: tuple[int, ...], layout: Layout | None = None
+    ) -> Arrays:
+        layout = layout or self.observations
+        fields = layout.flatten(observation, batch_shape, numeric_only=True)
+        fields = {name: np.array(value, layout.leaves[name].dtype) for name, value in fields.items()}
+        if fault := first_fault(layout, fields):
             raise TrimtabError(f"The {fault[1]}.")
         return fields
 
     def _act(
         self, fields: Arrays, state: Arrays, mask: np.ndarray | None, reward: Any, deterministic: bool
     ) -> tuple[Arrays, Arrays]:
+        self._complete(fields, state, mask, reward, needs_mask=True)
+        size = len(next(iter(fields.values())))
+        noise = None if deterministic else self.distribution.draw_noise(self._rng, size)
+        return self.act_on_arrays(fields, state, reward, noise)
+
+    def _complete(self, fields: Arrays, state: Arrays, mask: Any, reward: Any, needs_mask: bool) -> None:
+        """Add the mask to the fields, and ask for what is missing."""
         if mask is None and self.mask_source == "observation":
             mask = mask_from_observation(self.observations, fields, 1)
         if mask is not None:
             check_masks(mask, self.distribution.choice_sizes())
             fields[MASK] = mask
-        elif self.mask_source:
+        elif self.mask_source and needs_mask:
             source = "info['action_mask']" if self.mask_source == "info" else "env.action_masks()"
             raise TrimtabError(f"This policy was trained with action masks: pass mask={source}.")
         if reward is None and self.transforms.find(PreviousReward) and state["#started"].any():
             raise TrimtabError("This policy sees the previous reward: pass reward=, or reset() it first.")
-        size = len(next(iter(fields.values())))
-        noise = None if deterministic else self.distribution.draw_noise(self._rng, size)
-        return self.act_on_arrays(fields, state, reward, noise)
 
     def act_on_arrays(
         self, fields: Arrays, state: Arrays, reward: Any, noise: np.ndarray | None
@@ -354,9 +399,12 @@ class Policy(nn.Module):
         """Write one file that `load_policy` opens."""
         save_tree(Path(path), {"policy": self.to_data()})
 
-    def export_onnx(self, path: str | Path) -> None:
-        """Write one ONNX file from raw observations to deterministic actions, checked against this policy."""
-        export_onnx(self, Path(path))
+    def export_onnx(self, path: str | Path, outputs: Sequence[str] = ()) -> None:
+        """Write one ONNX file from raw observations to deterministic actions, checked against this policy.
+
+        `outputs` adds any of "probabilities", "value" and "action_values".
+        """
+        export_onnx(self, Path(path), [outputs] if isinstance(outputs, str) else list(outputs))
 
 
 def _private(fields: dict[str, Any], architecture: Architecture) -> list[str]:

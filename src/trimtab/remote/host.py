@@ -17,6 +17,7 @@ from trimtab.collect.worker import Harvest, Request, Worker, rehearse
 from trimtab.compute.scope import torch_scope
 from trimtab.compute.step import Compute, Mode
 from trimtab.data.rollout import Rollout
+from trimtab.envs.orders import Order
 from trimtab.errors import TrimtabError
 from trimtab.policies.policy import UNSTORED
 
@@ -85,6 +86,10 @@ class Host:
                         return Reply()
             except StopIteration as finished:
                 return Reply(finished.value)
+
+    def obey(self, order: Order) -> Reply:
+        results = self.worker.obey(order)
+        return Reply(results, None if order["kind"] == "get" else cloudpickle.dumps(self.worker.state_dict()))
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Reply:
         """For those who use a link without the supervisor, as sweeps do."""

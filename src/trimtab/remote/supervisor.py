@@ -19,6 +19,7 @@ from trimtab.collect.worker import Harvest, Request, WorkerSpec, rehearse
 from trimtab.compute.attributes import users_layers
 from trimtab.compute.step import Compute
 from trimtab.compute.watch import Structure
+from trimtab.envs.orders import Order
 from trimtab.errors import TrimtabError, notify
 from trimtab.metrics.metrics import Metrics
 from trimtab.policies.policy import Policy
@@ -117,6 +118,12 @@ class Supervisor:
                     rows[remote.index] = reply.value
         self._forgive()
         return [row for index in sorted(rows) for row in rows[index]]
+
+    def obey(self, order: Order) -> list[Any]:
+        self._start()
+        packed = cloudpickle.dumps(order)
+        calls = [remote.send(Call("obey", packed, pickle.dumps(()))) for remote in self.remotes]
+        return [result for reply in self._wait(calls) for result in reply.value]
 
     def state_dict(self) -> list[Any]:
         return [state and pickle.loads(state) for state in self._states]

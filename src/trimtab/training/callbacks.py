@@ -138,7 +138,7 @@ class EarlyStopping(Callback):
                 f"EarlyStopping watches '{self.monitor}', so the trainer needs validate_every."
             )
         if self._latest_weights is not None:  # Go on from where training was, as if fit had never ended.
-            load_weights(trainer.policy, self._latest_weights)
+            _restore(trainer, self._latest_weights)
             self._latest_weights = None
         if self.exhausted:
             notify(f"This run has stopped early already: '{self.monitor}' no longer improved.")
@@ -163,7 +163,7 @@ class EarlyStopping(Callback):
         if not math.isnan(value) and (self.best is None or sign * (value - self.best) > self.min_delta):
             self.best, self.failures = value, 0
             if self.restore_best:
-                self._best_weights = _copy_of_weights(trainer)
+                self._best_weights = trainer.policy.snapshot(witnessed=False)
         else:
             self.failures += 1
             if self.exhausted:
@@ -172,8 +172,8 @@ class EarlyStopping(Callback):
 
     def on_fit_end(self, trainer: "Trainer") -> None:
         if self._best_weights is not None:
-            self._latest_weights = _copy_of_weights(trainer)
-            load_weights(trainer.policy, self._best_weights)
+            self._latest_weights = trainer.policy.snapshot(witnessed=False)
+            _restore(trainer, self._best_weights)
 
     def state_dict(self) -> dict[str, Any]:
         weights = {"best_weights": self._best_weights, "latest_weights": self._latest_weights}
@@ -184,5 +184,8 @@ class EarlyStopping(Callback):
         self._best_weights, self._latest_weights = state["best_weights"], state["latest_weights"]
 
 
-def _copy_of_weights(trainer: "Trainer") -> dict[str, Any]:
-    return {name: tensor.clone() for name, tensor in trainer.policy.state_dict().items()}
+def _restore(trainer: "Trainer", kept: dict[str, Any]) -> None:
+    if "witness" in kept:
+        trainer.policy.restore(kept)
+    else:  # Format 1 kept the weights alone.
+        load_weights(trainer.policy, kept)

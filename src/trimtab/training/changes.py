@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 from trimtab.envs.task import Task
 from trimtab.errors import TrimtabError
-from trimtab.training.config import NONE, PYTHON, RunConfig
+from trimtab.training.config import CHANGED, NONE, PYTHON, RunConfig
 from trimtab.training.env_args import decode, encode, is_marker
 from trimtab.training.identity import INDIRECT, STATE, describe
 
 # memmap_dir says where replay is held, not what it holds.
-FREE_ON_RESUME = frozenset({*RunConfig.safe_to_change, "algorithm.memmap_dir"})
-FREE_AMONG_SEEDS = FREE_ON_RESUME - {"steps", "initial_weights", "dataset"} | {"seed"}
+FREE_ON_RESUME = frozenset({*RunConfig.safe_to_change, "algorithm.memmap_dir", CHANGED})
+FREE_AMONG_SEEDS = FREE_ON_RESUME - {"steps", "initial_weights", "dataset", CHANGED} | {"seed"}
 
 
 class Change(NamedTuple):
@@ -49,7 +49,7 @@ def changes(old: Mapping[str, Any], new: Mapping[str, Any], free: Collection[str
     was, now = facts(old), facts(new)
     ignored = [*free, *(name for table in (old, new) for name in table.get("ignore_changes") or ())]
     state = {path for table in (was, now) for path, fact in table.items() if fact.startswith(STATE)}
-    before, after = ({"wrappers": []} | flatten(table) for table in (old, new))
+    before, after = ({"wrappers": [], CHANGED: []} | flatten(table) for table in (old, new))
     found = []
     for key in before | after:
         # A setting that the older run does not know was added by a later release.
@@ -146,8 +146,8 @@ def refuse_changes(stored: Mapping[str, Any], given: Mapping[str, Any]) -> list[
     if certain := [change for change in found if change.certain]:
         certain = [change for change in certain if change.key == "algorithm.name"][:1] or certain
         raise TrimtabError(
-            f"This run cannot resume with changed settings: {listed(certain)}. Put them back, or start a "
-            f"new run from its weights with initial_weights.{way_out(certain, stored)}"
+            f"This run cannot resume with changed settings: {listed(certain)}. Put them back, and then use "
+            f"trainer.change; or start a new run from it with initial_weights.{way_out(certain, stored)}"
         )
     return found
 
@@ -160,10 +160,12 @@ class Record:
         self._config, began = config, monotonic()
         self.table = config.to_dict()
         self.facts = self.table.pop(PYTHON, {})
+        self.changed: list[dict[str, Any]] = []
         self._cost, self._looked_at = monotonic() - began, began
 
     def to_dict(self, config: RunConfig) -> dict[str, Any]:
-        resolved = {name: getattr(config, name) or NONE for name in ("steps", "num_envs", "validate_every")}
+        resolved = {name: getattr(config, name) or NONE for name in ("steps", "num_envs")}
+        resolved |= {CHANGED: self.changed} if self.changed else {}
         return self.table | resolved | ({PYTHON: dict(self.facts)} if self.facts else {})
 
     def look_again(self, if_cheap: bool = False) -> bool:
@@ -188,6 +190,7 @@ class Record:
     def inherit(self, stored: Mapping[str, Any]) -> list[Change]:
         """Keep a resumed run's knowledge of what is state. Returns the callbacks' numbers that were lost."""
         self.look_again()
+        self.changed = stored.get(CHANGED, [])
         lost = []
         for path, fact in facts(stored).items():
             if fact.startswith(STATE):

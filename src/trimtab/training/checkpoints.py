@@ -4,7 +4,7 @@ import math
 import platform
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, Protocol
 
@@ -14,17 +14,16 @@ import numpy as np
 import torch
 
 import trimtab
-from trimtab.compute.attributes import load_attributes
 from trimtab.compute.step import Compute
 from trimtab.errors import TrimtabError, notify
 from trimtab.kit.saving import LearnerState
-from trimtab.policies.policy import CRITIC, Policy, load_weights
+from trimtab.policies.policy import Policy
 from trimtab.spaces.batches import space_from_data, space_to_data
 from trimtab.storage import DamagedFile, check_storable, load_tree, save_tree
 from trimtab.training.changes import Record, has_facts, listed, refuse_changes
 from trimtab.training.config import RunConfig
 from trimtab.training.config_files import read_config, write_config
-from trimtab.training.run_folder import BEST, CONFIG, RunFolder, never_saved, stored_policy
+from trimtab.training.run_folder import BEST, CONFIG, RunFolder, never_saved
 
 
 class Part(Protocol):
@@ -39,6 +38,8 @@ class Progress:
     config: RunConfig
     iteration: int = 0
     seconds: float = 0.0
+    changes: dict[str, Any] = field(default_factory=dict)
+    """The settings that `change` has set, with their present values."""
 
 
 class Checkpoints:
@@ -96,6 +97,7 @@ class Checkpoints:
             "iteration": progress.iteration,
             "seconds": progress.seconds,
             "best": self.best,
+            "changes": progress.changes,
             "policy": self.learner.policy.to_data(),
             "learner": self.state.save(self.folder.replay),
         }
@@ -140,6 +142,7 @@ class Checkpoints:
             differences.append(f"with max_lag={self.learner.max_lag}, rollouts made ahead are made again")
 
         progress.iteration, progress.seconds, self.best = state["iteration"], state["seconds"], state["best"]
+        progress.changes = state.get("changes", {})
         if config.steps is None and isinstance(budget := state["config"]["steps"], int):
             progress.config = config.replace(steps=budget)
         if has_facts(state["config"]):  # They were compared above, by facts that tell state from settings.
@@ -150,24 +153,6 @@ class Checkpoints:
             notify(f"The run resumes whole, but not bit for bit: {', '.join(differences)}.")
         if doubts := doubts + self.record.inherit(state["config"]):
             notify(f"The run resumes whole, but may not go on as it would have: {listed(doubts)}.")
-
-
-def start_from(path: str, policy: Policy) -> None:
-    """Give a new run another's weights and statistics."""
-    stored, present = stored_policy(path), policy.to_data()
-    _require_spaces(policy, stored)
-    # The weights would fit, and mean something else.
-    old, new = ({"transforms": data["transforms"]} | data["architecture"] for data in (stored, present))
-    for name in ("hidden", "activation", "memory", "continuous", "transforms"):
-        if old[name] != new[name]:
-            shown = "distribution" if name == "continuous" else name
-            raise TrimtabError(f"initial_weights has {shown} {old[name]}, but this run has {new[name]}.")
-    # A critic that only one of them has is left out, or starts afresh.
-    weights = {
-        k: v for k, v in stored["weights"].items() if k in present["weights"] or not k.startswith(CRITIC)
-    }
-    load_weights(policy, {k: v for k, v in present["weights"].items() if k.startswith(CRITIC)} | weights)
-    load_attributes(policy, stored["attributes"])
 
 
 def _require_spaces(policy: Policy, data: dict[str, Any]) -> None:

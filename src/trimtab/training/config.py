@@ -17,12 +17,14 @@ import numpy as np
 from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from trimtab.algorithms.registry import algorithm_class, algorithm_name
+from trimtab.envs.digests import digest
 from trimtab.envs.making import imported
 from trimtab.envs.task import Task
 from trimtab.envs.wrapping import maker_of, name_of
 from trimtab.errors import TrimtabError, did_you_mean
 from trimtab.kit.settings import Algorithm
 from trimtab.policies.pipeline import transform_from_data, transform_to_data
+from trimtab.policies.policy import Policy
 from trimtab.settings import DEEPEST, Settings, require_shallow
 from trimtab.training import env_args
 from trimtab.training.callbacks import Callback, EarlyStopping, by_name, has_state
@@ -38,6 +40,8 @@ __all__ = ["RunConfig", "override", "read_toml", "write_toml"]
 NONE = "none"
 # The table of facts about the settings that are Python objects.
 PYTHON = "python"
+# The list of what a script or the command line changed in the course of a run.
+CHANGED = "changed"
 
 
 class RunConfig(Settings):
@@ -114,8 +118,11 @@ class RunConfig(Settings):
     """Episodes in a validation, for a task without scenarios."""
     fast_dev_run: PositiveInt | None = Field(default=None, le=MOST_EPISODES)
     """Try every stage on so many scenarios (or episodes), then stop."""
-    initial_weights: str | None = None
-    """A run folder or policy file to start from."""
+    initial_weights: str | Policy | None = None
+    """A run folder, a checkpoint, a policy file or a `Policy` to fine-tune."""
+    critic_warm_up: NonNegativeInt | None = None
+    """With `initial_weights`, the steps for which only the critic learns. By default, none if it is carried
+    over whole, and otherwise 20,000, or for an off-policy algorithm as many as make 3,000 updates."""
     ignore_changes: tuple[str, ...] = ()
     """Parts of `env_args` or of Python objects that may differ between runs, such as "env.log_folder"."""
     progress: bool = True
@@ -141,14 +148,14 @@ class RunConfig(Settings):
     def from_dict(cls, data: Mapping[str, Any]) -> "RunConfig":
         """From a TOML table. A part that exists only in Python is refused by name."""
         require_shallow(data, "A setting", tagged=True)
-        data = {key: value for key, value in data.items() if key != PYTHON}
+        data = {key: value for key, value in data.items() if key not in (PYTHON, CHANGED)}
         _refuse_markers(data)
-        values: dict[str, Any] = _with_nones(data) | {"env_args": env_arguments(data)}
+        values: dict[str, Any] = with_nones(data) | {"env_args": env_arguments(data)}
         values["wrappers"] = env_wrappers(data)
         for key, kind in (("env", str), ("transforms", list), ("callbacks", list), ("writers", list)):
             if not isinstance(values.get(key) or kind(), kind):
                 raise TrimtabError(f"The setting '{key}' must be {'text' if kind is str else 'a [list]'}.")
-        algorithm = _with_nones(_named(values.get("algorithm", {}), "algorithm"))
+        algorithm = with_nones(_named(values.get("algorithm", {}), "algorithm"))
         kind_of_algorithm = algorithm_class(str(algorithm.pop("name", "ppo")))
         for key in values.keys() & kind_of_algorithm.model_fields.keys() - cls.model_fields.keys():
             raise TrimtabError(f"'{key}' is a setting of the algorithm: put it under [algorithm].")
@@ -175,6 +182,7 @@ class RunConfig(Settings):
             "algorithm": {"name": name} | settings,
             "dataset": marker(self.dataset) if isinstance(self.dataset, Mapping) else self.dataset,
             "env_args": env_args.encode(arguments),
+            "initial_weights": _origin_entry(self.initial_weights),
             "wrappers": [_wrapper_entry(wrapper) for wrapper in wrappers],
             "transforms": [_marked(transform_to_data(transform)) for transform in self.transforms],
             "writers": [_writer_name(writer) for writer in self.writers],
@@ -187,7 +195,7 @@ class RunConfig(Settings):
                 if has_state(callback)
             ],
         }
-        table = _plain(values)
+        table = plain(values)
         objects = {"env": _registered(env) if isinstance(env, str) else env}
         objects |= {
             f"env_args.{k}": v for k, v in arguments.items() if _has_marker(table["env_args"][str(k)])
@@ -231,6 +239,12 @@ def _callback_facts(callback: Callback, path: str) -> dict[str, str]:
         for key, fact in describe(callback, path).items()
         if not re.match(rf"{INDIRECT}?['\"].*{re.escape(os.sep)}", fact)
     }
+
+
+def _origin_entry(source: str | Policy | None) -> str | None:
+    if not isinstance(source, Policy):
+        return source
+    return f"<python: Policy {digest(source.snapshot(witnessed=False)['weights'])[:8]}>"
 
 
 def _writer_name(writer: Any) -> Any:
@@ -290,21 +304,21 @@ def _marked(transform: dict[str, Any]) -> dict[str, Any]:
     return transform if name is None else {"name": f"<python: {name}>"} | transform
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     if isinstance(value, enum.Enum) and isinstance(value, int | float | str):
         value = value.value
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     if value is None or isinstance(value, PurePath):
         return NONE if value is None else str(value)
     return value if isinstance(value, bool | int | float | str) else marker(value)
 
 
-def _with_nones(table: Mapping[str, Any]) -> dict[str, Any]:
+def with_nones(table: Mapping[str, Any]) -> dict[str, Any]:
     return {key: None if isinstance(v, str) and v.lower() == NONE else v for key, v in table.items()}
 
 
@@ -318,7 +332,7 @@ def _callback(entry: dict[str, Any]) -> Callback:
     if (name := entry.pop("name", None)) != "EarlyStopping":
         raise TrimtabError(f"The only callback that a settings file can name is EarlyStopping, not {name!r}.")
     try:
-        return EarlyStopping(**_with_nones(entry))
+        return EarlyStopping(**with_nones(entry))
     except TypeError as error:
         raise TrimtabError(f"{error}.") from None
 
@@ -373,11 +387,12 @@ def override(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str,
         elif key in RunConfig.model_fields:
             result[key] = value
         else:
-            known = [*kind.model_fields, *RunConfig.model_fields]
-            synonym = (kind.synonyms | RunConfig.synonyms).get(key)
-            hint = (
-                did_you_mean(synonym or key, known)
-                or f" {kind.__name__} has: {', '.join(kind.model_fields)}."
-            )
-            raise TrimtabError(f"Neither {kind.__name__} nor the trainer has a setting '{key}'.{hint}")
+            raise unknown_setting(key, kind)
     return result
+
+
+def unknown_setting(key: str, kind: type[Algorithm]) -> TrimtabError:
+    known = [*kind.model_fields, *RunConfig.model_fields]
+    synonym = (kind.synonyms | RunConfig.synonyms).get(key)
+    hint = did_you_mean(synonym or key, known) or f" {kind.__name__} has: {', '.join(kind.model_fields)}."
+    return TrimtabError(f"Neither {kind.__name__} nor the trainer has a setting '{key}'.{hint}")

@@ -1,6 +1,7 @@
 """The one loop: a source gives rows, and the learner learns from them."""
 
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -17,8 +18,9 @@ from trimtab.policies.pipeline import keeping_layout
 from trimtab.replay.datasets import load_dataset
 from trimtab.training import env_args
 from trimtab.training.atari import task_as_stored, with_frame_stack
+from trimtab.training.changing import build
 from trimtab.training.config import RunConfig
-from trimtab.training.run_folder import policy_to_take
+from trimtab.training.fine_tuning import learn_gently, start_from
 from trimtab.training.sources import Acting, Source
 
 
@@ -26,8 +28,15 @@ class Training:
     """Builds the learner and its source, and owns both."""
 
     def __init__(
-        self, config: RunConfig, task: Task | None, compute: Compute, metrics: Metrics, run_dir: Path | None
+        self,
+        config: RunConfig,
+        task: Task | None,
+        compute: Compute,
+        metrics: Metrics,
+        run_dir: Path | None,
+        stored: dict[str, Any] | None,
     ) -> None:
+        """`stored` is the data of the policy whose weights the run is about to take, if it takes any."""
         algorithm, name, self.metrics = config.algorithm, type(config.algorithm).__name__, metrics
         acts = not isinstance(algorithm, Offline)
         if not acts and config.dataset is None:
@@ -45,7 +54,7 @@ class Training:
         usual = (own_size or algorithm.default_num_envs) if acts else EVALUATION_ENVS
         self.num_envs = config.num_envs or usual
         self.inputs: dict[str, Any] = {"splits": {}, "env_args": {}, "dataset": None}
-        stored, interface = policy_to_take(run_dir, config.initial_weights), None
+        interface = None
         transforms = keeping_layout(config.transforms, stored["transforms"] if stored else [])
         if (
             name == "SARSA"
@@ -78,7 +87,7 @@ class Training:
                 )
             assert interface
             shared = compute, metrics, config.seed, self.num_envs, run_dir
-            self.learner = algorithm.build(Context(interface, transforms, *shared, dataset)).settle()
+            self.learner, self.fixed = build(algorithm, Context(interface, transforms, *shared, dataset))
             if dataset and not self.learner.find(Replay):
                 raise TrimtabError(f"{name}'s learner holds no kit.Replay to put the data set in.")
             has_critic = self.learner.find(Critics) or self.learner.policy.network.value is not None
@@ -90,17 +99,23 @@ class Training:
             if self.source.keeps_envs:
                 until_built.pop_all()
 
+    def start_from(self, origin: dict[str, Any], warm_up: int | None) -> None:
+        self.source.head_start = start_from(origin, self.learner, warm_up)
+
     def iterate(self, iteration: int) -> None:
         """Train for the iteration with this number, counted from 1."""
         learner, source, learning = self.learner, self.source, 0.0
         if iteration == 1:
             source.warm_up()
         learner.begin(source.steps, iteration)
+        learn, (still, gentle) = learner.learn, source.head_start or (0, 0)
+        if source.steps < gentle:
+            learn = partial(learn_gently, learner, (max(source.steps - still, 0) / (gentle - still)) ** 2)
         started = perf_counter()
         with closing(source.iteration(iteration)) as rows:
             for rollout, start, stop in rows:
                 began = perf_counter()
-                learner.learn(rollout, start, stop)
+                learn(rollout, start, stop)
                 learning += perf_counter() - began
         if source.rollout:
             self.metrics.log("time/collect", perf_counter() - started - learning, "sum")

@@ -3,7 +3,6 @@
 import re
 import shutil
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -172,14 +171,6 @@ def stored_policy(path: str | Path, checkpoint: str | int = "last") -> dict[str,
         return tree["policy"]
 
     return first_intact(candidates, policy_of)[0]
-
-
-def policy_to_take(run_dir: Path | None, initial_weights: str | None) -> dict[str, Any] | None:
-    """The data of the policy whose weights a run is about to take, if it takes any."""
-    for path in checkpoints(run_dir).values() if run_dir else ():
-        with suppress(DamagedFile):  # The restore that follows reports it.
-            return load_tree(path)["policy"]
-    return stored_policy(initial_weights) if initial_weights else None
 
 
 def usable_device(name: str | torch.device) -> torch.device:

@@ -12,6 +12,7 @@ from trimtab.collect.worker import Harvest, InlineWorkers, Request, Workers, Wor
 from trimtab.compute.scope import torch_scope
 from trimtab.data.rollout import Rollout
 from trimtab.envs.base import Envs
+from trimtab.envs.orders import Order
 from trimtab.envs.task import Task
 from trimtab.errors import TrimtabError, notify
 from trimtab.kit.learner import Learner, Part
@@ -36,6 +37,8 @@ class Source:
         self.learner, self.config, self.task, self.metrics = learner, config, task, learner.metrics
         self.steps = self.episodes = 0
         self.rollout: Rollout | None = None
+        self.head_start: list[int] | None = None
+        """In a run with initial weights: until which steps the actor stands still, and is held back."""
 
     def warm_up(self) -> None: ...
 
@@ -52,10 +55,11 @@ class Source:
             return play(self.learner.policy, self.task, plan)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"steps": self.steps, "episodes": self.episodes}
+        return {"steps": self.steps, "episodes": self.episodes, "head_start": self.head_start}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.steps, self.episodes = state["steps"], state.get("episodes", 0)
+        self.head_start = state.get("head_start")
 
     def close(self) -> None: ...
 
@@ -66,6 +70,9 @@ class Acting(Source):
     def __init__(self, learner: Learner, config: RunConfig, envs: Envs) -> None:
         super().__init__(learner, config, envs.task)
         self.num_envs = envs.total
+        self._serial = 0
+        # Orders that the workers' saved states may not hold yet, each with the iterations until they do.
+        self._recent: list[tuple[Order, int]] = []
         self._parts: list[Any] = [*learner.find(Part).values(), learner]
         if config.num_envs not in (None, envs.total):
             raise TrimtabError(
@@ -109,7 +116,15 @@ class Acting(Source):
         )
 
     def _exploration(self, steps: int) -> Exploration:
-        return {key: value for part in self._parts for key, value in part.exploration(steps).items()}
+        levels = {key: value for part in self._parts for key, value in part.exploration(steps).items()}
+        return levels | {"random": 0.0} if self.head_start and "random" in levels else levels
+
+    def send(self, order: Order) -> list[Any]:
+        self._serial += order["kind"] != "get"
+        results = self.workers.obey(order := order | {"serial": self._serial})
+        if order["kind"] != "get":
+            self._recent.append((order, self.learner.max_lag + 1))
+        return results
 
     def warm_up(self) -> None:
         """Statistics are frozen within an iteration, so the first needs some to start from."""
@@ -135,6 +150,7 @@ class Acting(Source):
 
     def merge(self) -> None:
         self._absorb(self._harvests)
+        self._recent = [(order, left - 1) for order, left in self._recent if left > 1]
         self.learner.policy.exploration = self._exploration(self.steps).get("level")
 
     def _collect(self, requests: list[Request]) -> list[Harvest]:
@@ -155,11 +171,15 @@ class Acting(Source):
         return self.workers.evaluate(plan)
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"workers": self.workers.state_dict()}
+        orders = {"serial": self._serial, "recent": self._recent}
+        return super().state_dict() | {"workers": self.workers.state_dict()} | orders
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._cut("Resumed", self.workers.load_state_dict(state["workers"]))
+        self._serial, self._recent = state.get("serial", 0), state.get("recent", [])
+        for order, _ in self._recent:
+            self.workers.obey(order)
 
     def _cut(self, event: str, fresh: dict[int, str]) -> None:
         if fresh:

@@ -3,7 +3,7 @@
 import math
 import numbers
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from time import perf_counter
@@ -15,21 +15,29 @@ from trimtab.collect.episodes import STEP_CAP
 from trimtab.compute.scope import torch_scope
 from trimtab.compute.step import Compute
 from trimtab.data.rollout import Rollout
+from trimtab.envs.orders import Order
 from trimtab.envs.task import Task, as_task
 from trimtab.errors import TrimtabError, notify, printable
+from trimtab.kit.learner import Learner
 from trimtab.kit.settings import Algorithm, Offline
 from trimtab.metrics.metrics import Metrics
 from trimtab.policies.policy import Policy
 from trimtab.seeding import derive_seed
+from trimtab.storage import check_storable
 from trimtab.training.callbacks import HOOKS, Callback, CallbackStates, EarlyStopping, overrides
 from trimtab.training.changes import Record
-from trimtab.training.checkpoints import Checkpoints, Progress, start_from
-from trimtab.training.config import RunConfig
+from trimtab.training.changing import FREE, as_data, with_changes
+from trimtab.training.checkpoints import Checkpoints, Progress
+from trimtab.training.config import RunConfig, plain
+from trimtab.training.curricula import TrainingEnvs
 from trimtab.training.evaluation import Report, run_evaluation
 from trimtab.training.interrupts import Interrupts
 from trimtab.training.loop import Training
+from trimtab.training.origins import latest_checkpoint, read_origin, with_settings_of
 from trimtab.training.outputs import Outputs
 from trimtab.training.run_folder import RunFolder, usable_device
+from trimtab.training.script import Script
+from trimtab.training.sources import Acting
 
 
 class Trainer:
@@ -98,6 +106,7 @@ class Trainer:
         self.metrics = Metrics(config.log_level)
         self._progress = Progress(config)
         self._callbacks = CallbackStates(config.callbacks)
+        self._script = Script()
         self._checkpoints: Checkpoints | None = None
         self.stage: Literal["train", "val", "test"] | None = None
         self.should_stop = False
@@ -110,9 +119,15 @@ class Trainer:
             if folder:
                 resources.callback(folder.close)
             reused = self._callbacks.claim()
+            origin = latest = latest_checkpoint(self.run_dir)
+            if config.initial_weights:
+                origin = latest or read_origin(config.initial_weights)
+                config = with_settings_of(config, origin, resumed=latest is not None)
             record = folder and Record(config, self._task)  # Before any of the user's objects is called.
             with self._scope("build"):
-                self._training = Training(config, self._task, self._compute, self.metrics, self.run_dir)
+                self._training = Training(
+                    config, self._task, self._compute, self.metrics, self.run_dir, origin and origin["policy"]
+                )
             resources.callback(self._training.source.close)
             self.config = config.replace(num_envs=self._training.num_envs)
             self._outputs = Outputs(config.writers, self.run_dir, config.progress)
@@ -121,12 +136,16 @@ class Trainer:
                 if config.dataset is not None:
                     record.facts["dataset"] = f"#{self._training.inputs['dataset']:.12}"
                 parts: dict[str, Any] = {"training": self._training, "metrics": self.metrics}
-                parts |= {"callbacks": self._callbacks, "writers": self._outputs}
+                parts |= {"callbacks": self._callbacks, "writers": self._outputs, "script": self._script}
                 learner = self._training.state
                 self._checkpoints = Checkpoints(folder, record, self._progress, learner, self._compute, parts)
-            if not (self._checkpoints and self._checkpoints.restore()):
-                if config.initial_weights:
-                    start_from(config.initial_weights, self.policy)
+            if self._checkpoints and self._checkpoints.restore():
+                if self._progress.changes:
+                    self.config = with_changes(self.config, self._progress.changes, set())
+                    self.learner.change(self.config.algorithm, fresh=True)
+            else:
+                if origin:
+                    self._training.start_from(origin, config.critic_warm_up)
                 for callback in (callback for callback in reused if type(callback) is not EarlyStopping):
                     notify(f"{type(callback).__name__} has served another trainer. Its state starts afresh.")
             self._resources = resources.pop_all()
@@ -169,6 +188,26 @@ class Trainer:
         return self._training.learner.policy
 
     @property
+    def learner(self) -> Learner:
+        """What trains the policy, with its critics, replay and optimisers as attributes."""
+        return self._training.learner
+
+    @property
+    def envs(self) -> TrainingEnvs:
+        """The training environments of all workers: `call`, `get_attr` and `set_attr`."""
+        if not isinstance(source := self._training.source, Acting):
+            raise TrimtabError("This run learns from a data set, so it has no training environments.")
+
+        def send(order: Order) -> Any:
+            self._require_usable(mid_iteration=True)
+            if order["kind"] == "get":
+                return source.send(order)
+            what = f"trainer.envs.{'call' if order['kind'] == 'call' else 'set_attr'}({order['name']!r}, ...)"
+            return self._once(what, order, lambda: source.send(order))
+
+        return TrainingEnvs(source.num_envs, send)
+
+    @property
     def steps(self) -> int:
         return self._training.source.steps
 
@@ -180,6 +219,39 @@ class Trainer:
     def rollout(self) -> Rollout | None:
         """The latest iteration's data. Its arrays are reused."""
         return self._training.source.rollout
+
+    def change(self, **settings: Any) -> Self:
+        """Set any of the algorithm's settings that alters no shape, or when to validate and checkpoint.
+
+        The change is part of the run's state: a script that starts over does not make it twice.
+        """
+        self._require_usable(mid_iteration=True)
+        config = with_changes(self.config, settings, self._training.fixed)
+        self.config = self.config.replace(
+            **{name: getattr(config, name) for name in FREE if name in settings}
+        )
+        if data := as_data(config, settings):
+            self._once(f"trainer.change({', '.join(data)})", data, lambda: self._change(data))
+        return self
+
+    def _change(self, settings: dict[str, Any]) -> None:
+        if settings.get("validate_every") and self.task.splits:
+            self.task.scenarios("val")
+        old, self.config = self.config, with_changes(self.config, settings, self._training.fixed)
+        self.learner.change(self.config.algorithm)
+        self._progress.changes |= (data := as_data(self.config, settings))
+        if self._checkpoints:
+            if bool(old.validate_every) != bool(self.config.validate_every):
+                self._checkpoints.best = -math.inf  # It was judged by another score.
+            if not self._refusal:  # What a callback changes is told by the callback's own facts.
+                self._checkpoints.record.changed.append({"steps": self.steps} | plain(data))
+
+    def _once(self, what: str, details: Any, do: Callable[[], Any]) -> Any:
+        """Inside an iteration it is simply done, as a resumed run never repeats one that it holds."""
+        if not self._checkpoints:
+            return do()
+        check_storable(details, what)
+        return do() if self._refusal else self._script.once(what, details, self.steps, do)
 
     def fit(self, steps: int | None = None, *, iterations: int | None = None) -> Self:
         """Train until the run's total reaches the budget, ending on an iteration boundary.
@@ -197,15 +269,21 @@ class Trainer:
         if self._checkpoints:
             self._checkpoints.write_config()
 
-        def done() -> bool:
+        def spent() -> bool:
             limits = ((self.steps, steps), (self.iteration, iterations))
-            spent = any(limit is not None and count >= limit for count, limit in limits)
-            return self.should_stop or spent or self._tried_enough()
+            return any(limit is not None and count >= limit for count, limit in limits)
 
+        self._script.fit_begins(
+            [None if limit is None else float(limit) for limit in (steps, iterations)], spent()
+        )
+        if self.iteration and spent() and not self._script.in_the_past:
+            taken = f"{self.steps:,} steps" if iterations is None else f"{self.iteration:,} iterations"
+            notify(f"The run has already taken {taken}. A budget is its total: give a larger one to go on.")
         self.should_stop = False
         with Interrupts() as interrupts, self._outputs.showing(self.steps, self.config.steps):
             self._call("on_fit_start")
-            while not done() and interrupts.received is None:
+            while not (self.should_stop or spent() or self._tried_enough()) and interrupts.received is None:
+                self._script.run_goes_on()
                 self._refusal = "an iteration was cut short. Make a new one, with resume=True to go on"
                 self._iterate()
                 self._refusal = None

@@ -1,0 +1,61 @@
+"""Which settings of a live run can change, and those that have."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from trimtab.errors import TrimtabError
+from trimtab.kit import Context, Part
+from trimtab.kit.learner import Learner
+from trimtab.kit.settings import Algorithm
+from trimtab.training.config import RunConfig, unknown_setting
+
+VALIDATION = ("validate_every", "validation_episodes")
+# These affect no computed value, so they are no part of the run's state.
+FREE = ("steps", "checkpoint_every", "checkpoint_seconds", "keep_checkpoints")
+_NEW_RUN = "Start a new run from this one, with initial_weights."
+
+
+def build(algorithm: Algorithm, context: Context) -> tuple[Learner, set[str]]:
+    """A learner with settings of its own, and the names of those that were built into it."""
+    settings, kind = algorithm.model_copy(), type(algorithm)
+    reads: set[tuple[str, bool]] = set()
+
+    def spy(self: Algorithm, name: str) -> Any:
+        if self is settings and name in kind.model_fields:
+            reads.add((name, sys._getframe(1).f_globals.get("__name__", "").startswith("trimtab.kit.")))
+        return object.__getattribute__(self, name)
+
+    kind.__getattribute__ = spy  # type: ignore[method-assign, assignment]
+    try:
+        learner = settings.build(context).settle()
+    finally:
+        del kind.__getattribute__
+    parts: list[Any] = [learner, *learner.find(Part).values()]
+    followed = {name for part in parts for name in part.follows}
+    return learner, {"rollout_steps"} | {name for name, kit in reads if not (kit and name in followed)}
+
+
+def with_changes(config: RunConfig, settings: Mapping[str, Any], fixed: set[str]) -> RunConfig:
+    """The config with these settings of the algorithm or the trainer, if a live run can take them."""
+    old, kind = config.algorithm, type(config.algorithm)
+    own = {name: value for name, value in settings.items() if name not in kind.model_fields}
+    for name in own.keys() - {*VALIDATION, *FREE}:
+        if name not in RunConfig.model_fields:
+            raise unknown_setting(name, kind)
+        way_out = "Give it when you resume." if name in config.safe_to_change else _NEW_RUN
+        raise TrimtabError(f"'{name}' cannot change in a live run. {way_out}")
+    new = old.replace(**{name: value for name, value in settings.items() if name not in own})
+    for name in (name for name, value in new if value != getattr(old, name)):
+        if name in fixed or "auto" in (getattr(old, name), getattr(new, name)):
+            raise TrimtabError(
+                f"{name} cannot change from {getattr(old, name)!r} to {getattr(new, name)!r}: this run's "
+                f"networks or buffers were built for it. {_NEW_RUN}"
+            )
+    return config.replace(algorithm=new, **own)
+
+
+def as_data(config: RunConfig, names: Mapping[str, Any]) -> dict[str, Any]:
+    """These settings as JSON values, but for the free ones."""
+    algorithm = config.algorithm.model_dump(include=set(names))
+    return algorithm | {name: getattr(config, name) for name in VALIDATION if name in names}

@@ -1,0 +1,38 @@
+"""`trainer.envs`: a run's training environments, wherever they are."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from trimtab.envs.orders import Order
+from trimtab.errors import TrimtabError
+
+
+class TrainingEnvs:
+    """As a Gymnasium `VectorEnv` has them. Calls and assignments are part of the run's state."""
+
+    def __init__(self, num_envs: int, send: Callable[[Order], Any]) -> None:
+        self.num_envs, self._send = num_envs, send
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Call a method of each environment, and return the results."""
+        if name in ("reset", "step", "close"):
+            raise TrimtabError(f"Only the trainer can {name} its environments.")
+        return self._order("call", name, args, kwargs)
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        return self._order("get", name, (), {})
+
+    def set_attr(self, name: str, value: Any) -> None:
+        """A list or tuple has a value for each environment; anything else goes to all."""
+        each = isinstance(value, list | tuple)
+        if each and len(value) != self.num_envs:
+            raise TrimtabError(
+                f"A list or tuple for set_attr needs a value for each of {self.num_envs} environments, and "
+                f"this has {len(value)}. To give it to all, pass [value] * trainer.envs.num_envs."
+            )
+        self._order("set", name, value if each else [value], {}, each)
+
+    def _order(self, kind: str, name: str, args: Any, kwargs: Any, each: bool = False) -> tuple[Any, ...]:
+        order = {"kind": kind, "name": name, "args": list(args), "kwargs": kwargs, "each": each}
+        return tuple(self._send(copy.deepcopy(order)) or [None] * self.num_envs)

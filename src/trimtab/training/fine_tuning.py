@@ -1,0 +1,168 @@
+"""Gives a new learner all that fits of what another learnt, and keeps new critics from spoiling it."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import torch
+
+from trimtab.algorithms.registry import algorithm_name
+from trimtab.compute.attributes import load_attributes
+from trimtab.compute.optimizer import Adam, Target
+from trimtab.data.rollout import Rollout
+from trimtab.errors import TrimtabError, notify
+from trimtab.kit import Critics, Offline, OffPolicy, Replay, Temperature
+from trimtab.kit.learner import Learner
+from trimtab.policies.distributions import Beta, Bounded, Normal
+from trimtab.policies.policy import CRITIC, Policy, load_weights
+from trimtab.policies.transforms import Statistics
+from trimtab.spaces.batches import space_from_data
+from trimtab.spaces.layout import Arrays
+
+# For a source that has no spread of its own to give, where an action's bounds are -1 and 1.
+LOG_STD = math.log(0.2)
+WARM_UP_STEPS, WARM_UP_UPDATES = 20_000, 3_000
+# Statistics that moved would change a waiting actor's actions, so they count as this many steps.
+STATISTICS_WEIGHT = 10_000_000
+
+
+def start_from(origin: dict[str, Any], learner: Learner, warm_up: int | None) -> list[int]:
+    """Returns the steps until which the actor stands still, and until which it is held back."""
+    policy, stored, settings = learner.policy, origin["policy"], learner.settings
+    left, remarks = _carry_policy(stored, policy, "initial_log_std" in settings.model_fields_set)
+    was = origin.get("config", {}).get("algorithm", {})
+    same = was.get("name") == algorithm_name(type(settings)) and not left
+    left += _carry_parts(origin.get("learner", {}).get("tensors", {}), learner, same, stored)
+    whole = same and not left and was.get("gamma") == settings.gamma
+    if policy.network.value is not None or policy.architecture.discrete != "categorical":
+        policy.reward_scale = 1.0 if isinstance(settings, OffPolicy) else stored.get("reward_scale")
+    policy.exploration = learner.exploration(0).get("level")
+
+    first, usual = 0, WARM_UP_STEPS
+    if isinstance(settings, OffPolicy):
+        first, usual = settings.learning_starts, round(WARM_UP_UPDATES / settings.updates_per_step)
+        left += ["its replay"] if origin.get("learner", {}).get("files") else []
+    has_critic = learner.find(Critics) or policy.network.value is not None
+    if isinstance(settings, Offline) or not has_critic:
+        warm_up = 0
+    elif warm_up is None:
+        warm_up = 0 if whole else usual
+    if warm_up:
+        for statistics in (part for part in policy.modules() if isinstance(part, Statistics) and part.count):
+            factor = max(STATISTICS_WEIGHT // int(statistics.count), 1)
+            statistics.count.mul_(factor)
+            statistics.m2.mul_(factor)
+        remarks.append(f"the critic alone learns until step {first + warm_up:,} (critic_warm_up)")
+    said = f"but for {', '.join(left)}" if left else "whole"
+    notify("; ".join([f"initial_weights is carried over {said}", *remarks]) + ".")
+    return [first + warm_up, first + 3 * warm_up] if warm_up else [0, 0]
+
+
+def _carry_policy(stored: dict[str, Any], policy: Policy, keeps_std: bool) -> tuple[list[str], list[str]]:
+    """Returns what was left, and further remarks."""
+    present = policy.to_data()
+    # The weights would fit, and mean something else.
+    old, new = ({"transforms": data["transforms"]} | data["architecture"] for data in (stored, present))
+    for name in ("activation", "transforms"):
+        if old[name] != new[name]:
+            which = "transforms and normalize_observations" if name == "transforms" else name
+            raise TrimtabError(
+                f"initial_weights has {name} {old[name]}, but this run has {new[name]}. Leave {which} out "
+                "to take them from there; what is your own code must be passed again."
+            )
+    if old["network"] and not new["network"]:
+        raise TrimtabError("initial_weights uses your own network: pass it again, as network=..., in Python.")
+    weights, remarks = _with_heads_of(present["weights"], stored["weights"], policy, old, keeps_std), []
+    fitting = _fitting(weights, present["weights"], lambda name: name.rpartition(".")[0])
+    if not any(
+        np.ndim(v) > 1 for k, v in fitting.items() if k.startswith(("network.actor", "network.heads"))
+    ):
+        raise TrimtabError(
+            f"No layer of initial_weights fits this run's actor. initial_weights has hidden {old['hidden']} "
+            f"for {space_from_data(stored['observation_space'])}, and this run has {new['hidden']} for "
+            f"{policy.observation_space}."
+        )
+    load_weights(policy, present["weights"] | fitting)
+    load_attributes(policy, stored["attributes"])
+
+    for name in ("observation_space", "action_space"):
+        if (space := space_from_data(stored[name])) != space_from_data(present[name]):
+            remarks.append(f"its {name} was another, {space}")
+    boxes = any(isinstance(part, Normal | Bounded) for part in policy.distribution.parts)
+    if boxes and (old["continuous"] == "normal") != (new["continuous"] == "normal"):
+        remarks.append(f"actions change a little, from a {old['continuous']} to a {new['continuous']} form")
+    missing = [name for name in weights | present["weights"] if name not in fitting]
+    left = dict.fromkeys(
+        "the critic" if name.startswith(CRITIC) else name.rpartition(".")[0].removeprefix("network.")
+        for name in missing
+        if name in weights or not name.startswith(CRITIC)
+    )
+    return list(left), remarks
+
+
+def _with_heads_of(present: Arrays, stored: Arrays, policy: Policy, old: dict, keeps_std: bool) -> Arrays:
+    """The stored weights, with each Box's head in this policy's form: means, and a spread if it has one."""
+    weights = dict(stored)
+    for index, part in enumerate(policy.distribution.parts):
+        head, size = f"network.heads.{index}.", part.sample_size
+        weight, bias, free = (head + name for name in ("linear.weight", "linear.bias", "log_std"))
+        if keeps_std and free in present:
+            weights[free] = present[free]
+        if not isinstance(part, Normal | Bounded) or weight not in stored or weight not in present:
+            continue
+        if isinstance(part, Beta) != (old["continuous"] == "beta"):
+            weights[weight] = stored[weight][:0]  # Its outputs mean something else, so it must not fit.
+        elif len(stored[bias]) == size * (1 if free in stored or old["continuous"] == "deterministic" else 2):
+            log_std = weights.pop(free, np.full(size, LOG_STD, np.float32))
+            weights |= {free: log_std} if free in present else {}
+            rows = len(present[bias])
+            weights[weight] = np.concatenate([stored[weight], 0 * stored[weight]])[:rows]
+            weights[bias] = np.concatenate([stored[bias], log_std])[:rows]
+    return weights
+
+
+def _fitting(stored: Arrays, present: Arrays, group_of: Any) -> Arrays:
+    """The stored arrays of each group whose names and shapes all agree."""
+    shapes: list[dict[str, dict[str, Any]]] = [defaultdict(dict), defaultdict(dict)]
+    for groups, arrays in zip(shapes, (stored, present), strict=True):
+        for name, array in arrays.items():
+            groups[group_of(name)][name] = tuple(np.shape(array))
+    return {name: a for name, a in stored.items() if shapes[0][group_of(name)] == shapes[1][group_of(name)]}
+
+
+def _carry_parts(stored: Arrays, learner: Learner, same: bool, policy: dict[str, Any]) -> list[str]:
+    """Between algorithms only critics mean the same. Returns the parts that were left."""
+    present, critics = learner.state_dict(), learner.find(Critics)
+    # Returns so far belong to episodes that the new run does not continue.
+    stored = stored | (
+        {name: present[name]} if (name := "rollouts.discounted") in stored.keys() & present else {}
+    )
+    fitting = _fitting(stored, present, lambda name: name.partition(".")[0])
+    fitting = {name: array for name, array in fitting.items() if same or name.partition(".")[0] in critics}
+    load_weights(learner, present | fitting)
+    for name, part in critics.items():
+        if isinstance(learner.settings, OffPolicy) and f"{name}.layers.0.weight" in fitting:
+            for parameter in part.layers[-1].parameters():
+                parameter.data.mul_(policy.get("reward_scale") or 1.0)
+    copies = {*learner.find(Target), *learner.find(Replay), "target", "target_critics", "target_actor"}
+    left = {name.partition(".")[0] for name in stored if name not in fitting} - copies
+    words = {
+        "rollouts": "the scale of rewards",
+        "temperature": "the entropy weight",
+        "critics": "the critics",
+    }
+    adams = {*learner.find(Adam), "adam", "actor_adam", "critic_adam"}
+    return sorted({"the optimiser's state" if name in adams else words.get(name, name) for name in left})
+
+
+def learn_gently(learner: Learner, share: float, rollout: Rollout, start: int, stop: int) -> None:
+    """Learn, and keep only this share of the actor's change. So every update stays as it was compiled."""
+    held = [p for name, p in learner.policy.named_parameters() if not name.startswith(CRITIC)]
+    held += [p for part in learner.find(Temperature).values() for p in part.parameters()]
+    for first in range(start, stop, stride := learner.stride or stop - start):
+        before = [parameter.detach().clone() for parameter in held]
+        learner.learn(rollout, first, min(first + stride, stop))
+        with torch.no_grad():
+            for parameter, old in zip(held, before, strict=True):
+                parameter.copy_(old.lerp_(parameter, share))

@@ -1,0 +1,73 @@
+"""What a run starts from, given `initial_weights`, and the settings that it takes from there."""
+
+import copy
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from trimtab.policies.pipeline import transform_from_data, transform_to_data, with_defaults
+from trimtab.policies.policy import Policy
+from trimtab.storage import DamagedFile, load_tree
+from trimtab.training.config import RunConfig, with_nones
+from trimtab.training.env_args import is_marker
+from trimtab.training.run_folder import checkpoints, stored_policy
+
+_PLAIN = ("hidden", "activation", "memory", "memory_size", "critic_hidden", "critic_fields", "dueling")
+_CODE = ("network", "critic_network", "activation")
+_LEVELS = {"epsilon_greedy": "epsilon", "boltzmann": "temperature"}
+_TAKEN = (*_PLAIN, *_LEVELS.values(), "normalize_observations", "shared_network", "distribution")
+_TAKEN += ("initial_entropy_coef",)
+# A weight of 1 would soon make a competent policy nearly random.
+ENTROPY_COEF = 0.05
+
+
+def latest_checkpoint(run_dir: Path | None) -> dict[str, Any] | None:
+    for path in checkpoints(run_dir).values() if run_dir else ():
+        with suppress(DamagedFile):  # A restore reports it.
+            return load_tree(path)
+    return None
+
+
+def read_origin(source: str | Policy) -> dict[str, Any]:
+    """A checkpoint's tree, or one with only its "policy"."""
+    if isinstance(source, Policy):
+        return {"policy": source.to_data()}
+    path, policy = Path(source).expanduser(), stored_policy(source)
+    return (load_tree(path) if path.is_file() else latest_checkpoint(path) or {}) | {"policy": policy}
+
+
+def with_settings_of(config: RunConfig, tree: dict[str, Any], resumed: bool) -> RunConfig:
+    """Fill in what the user left out. On a resume `tree` is the run's own, which holds what it took."""
+    algorithm, source = config.algorithm, config.initial_weights
+    if resumed:
+        stored, transforms = tree["config"]["algorithm"], tree["config"]["transforms"]
+        taken = {k: v for k, v in with_nones(stored).items() if k in _TAKEN and not is_marker(v)}
+    else:
+        taken, transforms = _settings_for(config, tree["policy"]), tree["policy"]["transforms"]
+        plain = [{k: v for k, v in entry.items() if k != "format_1"} for entry in transforms]
+        usual = [[transform_to_data(step) for step in with_defaults([], flag)] for flag in (False, True)]
+        transforms = [] if plain in usual else transforms
+    own = any("python" in entry or is_marker(entry.get("name")) for entry in transforms)
+    steps = [] if own else [transform_from_data(entry) for entry in transforms]
+    if isinstance(source, Policy):
+        taken |= {name: getattr(source.architecture, name) for name in _CODE}
+        steps = copy.deepcopy(source.transforms.steps) if own else steps
+    unset = type(algorithm).model_fields.keys() - algorithm.model_fields_set
+    algorithm = algorithm.replace(**{name: value for name, value in taken.items() if name in unset})
+    return config.replace(algorithm=algorithm, transforms=config.transforms or steps)
+
+
+def _settings_for(config: RunConfig, policy: dict[str, Any]) -> dict[str, Any]:
+    architecture, algorithm = policy["architecture"], config.algorithm
+    taken = {name: architecture[name] for name in _PLAIN if architecture.get(name)}
+    taken |= {"hidden": architecture["hidden"], "initial_entropy_coef": ENTROPY_COEF}
+    taken["normalize_observations"] = any(entry.get("name") == "Normalize" for entry in policy["transforms"])
+    taken["distribution"] = architecture["continuous"].replace("deterministic", "tanh_normal")
+    if architecture["critic"]:
+        taken["shared_network"] = architecture["critic"] == "shared"
+    # Exploration stays where it had got to, or else goes straight to where its schedule ends.
+    for kind, level in _LEVELS.items():
+        if level in type(algorithm).model_fields:
+            reached = policy["exploration"] if architecture["discrete"] == kind else None
+            taken[level] = algorithm.at(level, 1 << 62) if reached is None else reached
+    return taken

@@ -1,0 +1,177 @@
+"""Changing a run as it goes: its settings, and its environments."""
+
+import os
+import signal
+import tomllib
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from probes import BOX, CHOICE, probe_trainer, small
+from toy_envs import assert_resumes_exactly, same_weights, small_ppo, timeless_rows, trainer
+from worker_envs import Graded, SavedGraded
+
+import trimtab as tt
+from trimtab import experiments
+
+
+class Curriculum(tt.Callback):
+    def on_fit_start(self, trainer):
+        trainer.envs.call("harder", 0.5)
+
+    def on_iteration_end(self, trainer):
+        trainer.envs.call("harder", by=trainer.iteration)
+        trainer.envs.set_attr("pay", [trainer.iteration + i for i in range(trainer.envs.num_envs)])
+
+
+def vector(kind=gym.vector.SyncVectorEnv):
+    return kind([SavedGraded] * 2)
+
+
+@pytest.mark.parametrize("task", [Graded, vector, partial(vector, gym.vector.AsyncVectorEnv)])
+def test_calls_reach_every_environment(task):
+    with trainer(task, num_envs=4, workers=2, backend="inline") as run:
+        run.envs.set_attr("pay", [1, 2, 3, 4])
+        assert run.envs.call("harder", by=2) == (2,) * 4 and run.envs.get_attr("pay") == (1, 2, 3, 4)
+        assert run.fit(1).rollout.rewards.max(0).tolist() == [1, 2, 3, 4]
+        assert run.rollout.inputs["observation"][0, :, 0].tolist() == [2] * 4
+        with pytest.raises(tt.TrimtabError, match="Did you mean 'level'"):
+            run.envs.set_attr("levle", 1)
+        with pytest.raises(tt.TrimtabError, match="each of 4"):
+            run.envs.set_attr("pay", [1, 2])
+
+
+class Stop(Exception):
+    pass
+
+
+class Interrupt(tt.Callback):
+    def __init__(self, at):
+        self.at = at
+
+    def on_train_end(self, trainer):
+        if trainer.iteration == self.at:
+            raise Stop
+
+
+def script(run_dir, task=Graded, stop_at=None, callback=None, **settings):
+    callbacks = [Curriculum(), Interrupt(stop_at), *filter(None, [callback])]
+    settings |= {"run_dir": run_dir, "resume": True, "checkpoint_every": 1, "callbacks": callbacks}
+    with trainer(task, **settings) as run:
+        run.envs.call("harder", 1)
+        for stage in (1, 2, 3):
+            run.fit(iterations=2 * stage)
+            run.change(learning_rate=1e-3 * stage, epochs=stage)
+            run.envs.call("harder", float(run.policy.value(np.zeros(2))))  # A new policy would say otherwise.
+    return run
+
+
+@pytest.mark.parametrize("task", [Graded, SavedGraded, vector])
+def test_an_unchanged_script_resumes_exactly(task, tmp_path, caplog):
+    whole = script(tmp_path / "whole", task)
+    for stop_at in (2, 3, 6):
+        with pytest.raises(Stop):
+            script(tmp_path / "parts", task, stop_at)
+    assert same_weights(whole, script(tmp_path / "parts", task)) and "fresh episodes" not in caplog.text
+    rows = timeless_rows(tmp_path / "parts")
+    assert rows == timeless_rows(tmp_path / "whole")
+    assert [row["train/learning_rate"] for row in rows] == [5e-4, 5e-4, 1e-3, 1e-3, 2e-3, 2e-3]
+
+
+class KillWorker(tt.Callback):
+    def on_iteration_start(self, trainer):
+        if trainer.iteration == 3:
+            os.kill(trainer.envs.get_attr("process")[-1], signal.SIGKILL)
+
+
+def test_two_workers_catch_up_after_a_kill_of_either_side(tmp_path, caplog):
+    whole = script(tmp_path / "whole", workers=2, backend="inline")
+    with pytest.raises(Stop):  # As under SIGKILL, nothing is saved on the way out.
+        script(tmp_path / "parts", stop_at=6, callback=KillWorker(), workers=2)
+    assert "Restarting it" in caplog.text
+    assert same_weights(whole, script(tmp_path / "parts", workers=2, backend="inline"))
+
+
+def test_orders_outlive_a_resume_of_workers_that_collect_ahead(tmp_path):
+    make = partial(trainer, Graded, tt.IMPALA(rollout_steps=4, hidden=[4]), run_dir=tmp_path, resume=True)
+    with make(callbacks=[Curriculum()]) as run:
+        levels = run.fit(iterations=5).envs.get_attr("level")
+    assert make().envs.get_attr("level") == levels == (15.5, 15.5)
+
+
+def test_old_assignments_are_not_kept():
+    class Pay(tt.Callback):
+        def on_iteration_end(self, trainer):
+            trainer.envs.set_attr("pay", trainer.iteration)
+
+    run = trainer(Graded, small_ppo(epochs=1), callbacks=[Pay()]).fit(iterations=12)
+    assert len(run._training.source.state_dict()["workers"][0]["orders"]) <= 4
+
+
+@pytest.mark.parametrize(
+    ("name", "actions", "changes"),
+    [
+        ("ppo", CHOICE, {"learning_rate": tt.Linear(0.01, 0, 99), "clip_range": None, "minibatch_size": 8}),
+        ("a2c", BOX, {"max_grad_norm": None, "weight_decay": 0.1, "critic_learning_rate": 0.1}),
+        ("reinforce", CHOICE, {"gamma": 0.9}),
+        ("dqn", CHOICE, {"gamma": 0.9, "n_step": 2, "epsilon": 0.3, "double": False, "update_every": 8}),
+        ("sac", BOX, {"tau": 0.5, "adam_betas": (0.5, 0.9), "updates_per_step": 0.5, "target_entropy": 1.0}),
+        ("iql", BOX, {"expectile": 0.9, "gamma": 0.1, "updates_per_iteration": 3}),
+    ],
+)
+def test_a_change_before_the_first_step_is_as_if_it_had_been_given(name, actions, changes):
+    given = probe_trainer(small(name, **changes), actions).fit(iterations=3)
+    assert same_weights(given, probe_trainer(small(name), actions).change(**changes).fit(iterations=3))
+
+
+def test_a_fused_update_follows_changes(tmp_path):
+    class Change(tt.Callback):
+        def on_iteration_end(self, trainer):
+            trainer.change(learning_rate=0.01 * (trainer.iteration < 2), max_grad_norm=None)
+
+    assert_resumes_exactly(tmp_path, partial(trainer, compile="auto", callbacks=[Change()]), stop=1, total=3)
+    before = trainer(compile="auto", callbacks=[Change()]).fit(iterations=2).policy.network.state_dict()
+    assert same_weights(before, tt.load_policy(tmp_path / "whole").network.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"hidden": [8]}, "hidden cannot change"),
+        ({"batch_size": 8}, "batch_size cannot change"),
+        ({"entropy_coef": 0.1}, "from 'auto'"),
+        ({"num_envs": 8}, "initial_weights"),
+        ({"writers": ["csv"]}, "when you resume"),
+        ({"lr": 0.1}, "Did you mean 'learning_rate'"),
+        ({"gamma": 2}, "cannot be 2"),
+    ],
+)
+def test_what_cannot_change_is_named_and_nothing_changes(changes, message):
+    run = probe_trainer(small("sac"), BOX)
+    with pytest.raises(tt.TrimtabError, match=message):
+        run.change(tau=0.9, **changes)
+    assert run.learner.settings.tau == run.config.algorithm.tau == 0.005
+
+
+def test_a_setting_that_a_users_learner_copies_cannot_change():
+    class Copying(tt.DQN):
+        def build(self, context):
+            learner = super().build(context)
+            learner.discount = self.gamma
+            return learner
+
+    with pytest.raises(tt.TrimtabError, match="gamma cannot change"):
+        trainer(algorithm=Copying()).change(gamma=0.5)
+
+
+def test_a_changed_run_says_so_and_does_not_pool(tmp_path, caplog):
+    trainer(run_dir=tmp_path / "a").fit(96).close()
+    with trainer(run_dir=tmp_path / "b", seed=1) as run:
+        run.fit(64).change(validate_every=1, validation_episodes=1).fit(96).fit(40)
+    assert caplog.text.count("already taken 96 steps") == 1
+    assert ["val/return" in row for row in timeless_rows(tmp_path / "b")] == [False, True]
+    config = tomllib.loads((tmp_path / "b/config.toml").read_text())
+    assert config["changed"] == [{"steps": 64, "validate_every": 1, "validation_episodes": 1}]
+    trainer(run_dir=tmp_path / "b", seed=1, resume=True).fit(96).close()
+    assert len(experiments.report(tmp_path, quiet=True)) == 2
