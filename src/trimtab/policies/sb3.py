@@ -65,7 +65,8 @@ def convert(model: Model, task: Any, frames: int, vec_normalize: Any) -> Policy:
         statistics[name] = Moments(10**15, np.zeros(()), np.array(10**15 * 255.0**2))
     transforms = stack + ([Normalize(list(statistics), clip)] if statistics else [])
     transforms += _scalers({name: fields[name] for name in images}, observation_space, stack)
-    settings = _KINDS[model.algorithm] | {"hidden": _widths(actor[1]), "activation": model.activation}
+    settings: dict[str, Any] = {"hidden": _widths(actor[1]), "activation": model.activation}
+    settings |= _KINDS[model.algorithm]
     if critic:
         shared = model.shares_extractor and images and not (actor[1] or critic[1])
         own = None if _widths(critic[1]) == settings["hidden"] else _widths(critic[1])
