@@ -148,8 +148,8 @@ def _statistics(model: Model, given: Any) -> tuple[dict[str, Moments], float, fl
     """VecNormalize's moments by field, its clip, and the reward that a value of 1 stands for."""
     if given is None and model.kept_raw_observation:
         way_out = (
-            "Its statistics are a separate pickle: load that yourself, and give it to load_sb3 as "
-            "vec_normalize. If observations were raw, pass vec_normalize=False (--no-vec-normalize)"
+            "If observations were normalised, the statistics are a separate pickle: load it yourself, and "
+            "give it to load_sb3 as vec_normalize. If not, pass vec_normalize=False (--no-vec-normalize)"
         )
         if model.algorithm == "ppo":
             raise model.refusal(f"it was trained under VecNormalize. {way_out}")
