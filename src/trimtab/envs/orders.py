@@ -48,7 +48,8 @@ def repeat(owed: deque[Order], step: float, obey: Callable[[Order], Any]) -> Non
 
 def without_superseded(orders: list[Order], step: int) -> list[Order]:
     """Before this step, an assignment is of no account if another follows with no call between."""
-    kept, assigned = [], set()
+    kept: list[Order] = []
+    assigned: set[str] = set()
     for order in reversed(orders):
         if order["kind"] == "call":
             assigned.clear()

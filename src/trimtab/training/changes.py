@@ -49,7 +49,8 @@ def changes(old: Mapping[str, Any], new: Mapping[str, Any], free: Collection[str
     was, now = facts(old), facts(new)
     ignored = [*free, *(name for table in (old, new) for name in table.get("ignore_changes") or ())]
     state = {path for table in (was, now) for path, fact in table.items() if fact.startswith(STATE)}
-    before, after = ({"wrappers": [], CHANGED: []} | flatten(table) for table in (old, new))
+    none: dict[str, Any] = {"wrappers": [], CHANGED: []}
+    before, after = none | flatten(old), none | flatten(new)
     found = []
     for key in before | after:
         # A setting that the older run does not know was added by a later release.

@@ -285,8 +285,8 @@ def _wrapper_entry(wrapper: Any) -> Any:
         return env_args.encode({**wrapper, "name": _wrapper_entry(wrapper.get("name"))})
     if isinstance(wrapper, functools.partial) and not wrapper.args:
         return _wrapper_entry({"name": wrapper.func} | wrapper.keywords)
-    if isinstance(wrapper, type) and getattr(gym.wrappers, wrapper.__name__, None) is wrapper:
-        return f"gymnasium.wrappers:{wrapper.__name__}"
+    if isinstance(wrapper, type) and getattr(gym.wrappers, name := wrapper.__name__, None) is wrapper:
+        return f"gymnasium.wrappers:{name}"
     return wrapper if isinstance(wrapper, str) else marker(wrapper)
 
 
