@@ -60,11 +60,13 @@ def test_the_actor_waits_for_a_new_critic(name, caplog):
     assert caplog.text.count("initial_weights") == 1 and "the critic alone learns" in caplog.text
 
 
-def test_there_are_no_random_first_steps():
+@pytest.mark.parametrize(("warm_up", "share"), [(0, 0), (100, pytest.approx(0.3, abs=0.05))])
+def test_actions_are_random_only_in_part_and_for_a_new_critic(warm_up, share):
     source = probe_trainer(small("td3"), BOX).policy
-    run = probe_trainer(bare("td3", exploration_noise=0), BOX, initial_weights=source).fit(1)
-    expected = source.act_batch(run.rollout.inputs["observation"][0])[0]
-    assert run.rollout.actions["action"][0] == pytest.approx(expected, abs=1e-6)
+    algorithm = bare("td3", exploration_noise=0, rollout_steps=200, learning_starts=1000)
+    rollout = probe_trainer(algorithm, BOX, initial_weights=source, critic_warm_up=warm_up).fit(1).rollout
+    expected = source.act_batch(rollout.inputs["observation"][:-1].reshape(-1, 6))[0]
+    assert (abs(rollout.actions["action"].reshape(-1, 1) - expected) > 1e-5).mean() == share
 
 
 def test_scaled_critics_arrive_in_the_environments_units(tmp_path):

@@ -77,7 +77,13 @@ def train(
     from_file = env is not None and (env.lower().endswith(".toml") or Path(env).is_file())
     if dataset is not None and Path(dataset).exists():
         dataset = str(Path(dataset).absolute())  # So that the run resumes from any working directory.
-    flags: dict[str, Any] = {"algorithm": algo, "steps": steps, "seed": seed, "num_envs": num_envs, "workers": workers}
+    flags: dict[str, Any] = {
+        "algorithm": algo,
+        "steps": steps,
+        "seed": seed,
+        "num_envs": num_envs,
+        "workers": workers,
+    }
     flags |= {"backend": backend, "compile": compile, "dataset": dataset, "info_keys": info_key or None}
     flags |= {"wrappers": [parse_value(text) for text in wrapper] if wrapper else None}
     settings = override(

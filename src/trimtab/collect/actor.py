@@ -13,7 +13,7 @@ from trimtab.policies.policy import MEMORY, Policy
 from trimtab.spaces.layout import Arrays
 
 Exploration = dict[str, float]
-"""Optionally "level" (epsilon, a temperature or a noise scale), and "random" (1: ignore the network)."""
+"""Optionally "level" (epsilon, a temperature or a noise scale), and "random" (the chance of any action)."""
 
 
 class Actor(Protocol):

@@ -122,13 +122,14 @@ class Policy(nn.Module):
     def choose(
         self, inputs: Fields, noise: Tensor | None, level: Tensor | None = None, random: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Samples, outputs and the next memory. No noise: the best action; `random`: any legal one."""
+        """Samples, outputs and the next memory. No noise: the best action; `random`: any one's chance."""
         outputs, memory = self.outputs(inputs)
         if noise is None:
             return self.distribution.mode(outputs), outputs, memory
         samples = self.distribution.sample(outputs, noise, level)
         if random is not None:
-            samples = torch.where(random > 0, self.distribution.uniform(outputs, noise), samples)
+            coin = (noise[..., :1] * 1024).frac().abs()  # Low digits, which hardly bear on either sample.
+            samples = torch.where(coin < random, self.distribution.uniform(outputs, noise), samples)
         return samples, outputs, memory
 
     def to_actions(self, samples: Tensor) -> Fields:

@@ -108,9 +108,8 @@ class Training:
         if iteration == 1:
             source.warm_up()
         learner.begin(source.steps, iteration)
-        learn, (still, gentle) = learner.learn, source.head_start or (0, 0)
-        if source.steps < gentle:
-            learn = partial(learn_gently, learner, (max(source.steps - still, 0) / (gentle - still)) ** 2)
+        eased = source.eased(source.steps)
+        learn = learner.learn if eased == 1 else partial(learn_gently, learner, eased**2)
         started = perf_counter()
         with closing(source.iteration(iteration)) as rows:
             for rollout, start, stop in rows:

@@ -24,6 +24,8 @@ from trimtab.replay.memory import memory_limit
 from trimtab.training.config import RunConfig
 
 WARM_UP_STEPS = 32
+# A critic that has seen only a competent policy's actions would lead it astray about the others.
+RANDOM_SHARE = 0.3
 LARGEST_ROLLOUT = 100_000_000
 Rows = Generator[tuple[Any, int, int], None, None]
 
@@ -39,6 +41,11 @@ class Source:
         self.rollout: Rollout | None = None
         self.head_start: list[int] | None = None
         """In a run with initial weights: until which steps the actor stands still, and is held back."""
+
+    def eased(self, steps: int) -> float:
+        """From 0, while only the critic learns, to 1, once the actor is free."""
+        still, free = self.head_start or (0, 0)
+        return 1.0 if steps >= free else max(steps - still, 0) / (free - still)
 
     def warm_up(self) -> None: ...
 
@@ -117,7 +124,9 @@ class Acting(Source):
 
     def _exploration(self, steps: int) -> Exploration:
         levels = {key: value for part in self._parts for key, value in part.exploration(steps).items()}
-        return levels | {"random": 0.0} if self.head_start and "random" in levels else levels
+        if self.head_start and "random" in levels:
+            levels["random"] = RANDOM_SHARE * (1 - self.eased(steps))
+        return levels
 
     def send(self, order: Order) -> list[Any]:
         self._serial += order["kind"] != "get"
