@@ -79,6 +79,24 @@ def test_an_unchanged_script_resumes_exactly(task, tmp_path, caplog):
     assert [row["train/learning_rate"] for row in rows] == [5e-4, 5e-4, 1e-3, 1e-3, 2e-3, 2e-3]
 
 
+def test_so_does_one_whose_stages_a_callback_ends(tmp_path):
+    class Promote(tt.Callback):
+        def on_iteration_end(self, trainer):
+            trainer.should_stop = trainer.iteration % 2 == 0
+
+    def staged(run_dir, stop_at=None):
+        callbacks = [Promote(), Interrupt(stop_at)]
+        with trainer(Graded, run_dir=run_dir, resume=True, checkpoint_every=1, callbacks=callbacks) as run:
+            for pay in (1, -2):
+                run.envs.set_attr("pay", pay)
+                run.fit(1_000_000)
+        return run
+
+    with pytest.raises(Stop):
+        staged(tmp_path / "parts", stop_at=4)
+    assert same_weights(staged(tmp_path / "whole"), staged(tmp_path / "parts"))
+
+
 class KillWorker(tt.Callback):
     def on_iteration_start(self, trainer):
         if trainer.iteration == 3:

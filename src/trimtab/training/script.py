@@ -22,14 +22,19 @@ class Script:
         """Whether the script is at a fit that the run has left behind."""
         return 0 < self.stage < len(self.stages) - 1
 
-    def fit_begins(self, budget: list[float | None], spent: bool) -> None:
+    def fit_begins(self, budget: list[float | None], spent: bool) -> bool:
+        """True if a callback stopped this fit, and the run has gone on since."""
         known = [stage["budget"] for stage in self.stages[self.stage + 1 :]]
         if known[:1] != [budget]:
             if spent:
-                return
+                return False
             self.run_goes_on()
             self.stages.append({"budget": budget, "deeds": []})
         self.stage, self.deed = self.stage + 1, 0
+        return self.stages[self.stage].get("stopped", False) and self.in_the_past
+
+    def fit_was_stopped(self) -> None:
+        self.stages[self.stage]["stopped"] = True
 
     def run_goes_on(self) -> None:
         """What an earlier script did beyond this point will not come again."""

@@ -270,16 +270,16 @@ class Trainer:
             self._checkpoints.write_config()
 
         def spent() -> bool:
-            limits = ((self.steps, steps), (self.iteration, iterations))
-            return any(limit is not None and count >= limit for count, limit in limits)
+            pairs = ((self.steps, steps), (self.iteration, iterations))
+            return any(limit is not None and count >= limit for count, limit in pairs)
 
-        self._script.fit_begins(
-            [None if limit is None else float(limit) for limit in (steps, iterations)], spent()
-        )
+        limits = [None if limit is None else float(limit) for limit in (steps, iterations)]
+        self.should_stop = self._script.fit_begins(limits, spent())
+        if self.should_stop:
+            notify("A callback stopped this fit, and the run has gone on since, so it is not repeated.")
         if self.iteration and spent() and not self._script.in_the_past:
             taken = f"{self.steps:,} steps" if iterations is None else f"{self.iteration:,} iterations"
             notify(f"The run has already taken {taken}. A budget is its total: give a larger one to go on.")
-        self.should_stop = False
         with Interrupts() as interrupts, self._outputs.showing(self.steps, self.config.steps):
             self._call("on_fit_start")
             while not (self.should_stop or spent() or self._tried_enough()) and interrupts.received is None:
@@ -287,6 +287,8 @@ class Trainer:
                 self._refusal = "an iteration was cut short. Make a new one, with resume=True to go on"
                 self._iterate()
                 self._refusal = None
+                if self.should_stop:
+                    self._script.fit_was_stopped()
                 if self._checkpoints and self.iteration == 1:
                     self._checkpoints.check()
                 # A run that is stopping saves once its callbacks have ended.
