@@ -23,7 +23,7 @@ import numpy as np
 
 from trimtab.storage import load_tree
 
-# The fused kernels have no ELU, so that network goes to the compiler.
+# The fused kernels serve where there is no compiler. They have no ELU.
 PATHS = {"fused": ("on", "tanh"), "compiled": ("on", "elu"), "eager": ("off", "tanh")}
 ALGOS = {"ppo": list(PATHS), "sac": ["compiled", "eager"]}
 MOMENTS = ("training", "saving", "resuming", "compiling")
@@ -65,6 +65,8 @@ def live(env, algo, path, run_dir, iterations, checkpoint_every=None, die_at=Non
                 os.kill(os.getpid(), signal.SIGKILL)
 
     compile, activation = PATHS[path]
+    if path == "fused":
+        os.environ["CXX"] = "none"
     algorithm = algorithm_for(algo, activation)
     settings = {"validate_every": 8, "validation_episodes": 1, "writers": ["csv"], "progress": False}
     settings |= {"checkpoint_every": checkpoint_every, "callbacks": [Announce()], "compile": compile}
@@ -95,7 +97,7 @@ class Run:
             text=True,
             cwd=self.folder.parent,
             env=os.environ | ({"TRIMTAB_CACHE": str(self.cache)} if self.cache else {}),
-            start_new_session=True,  # So that a kill takes the compiler too.
+            start_new_session=True,
         )
 
     def read_until(self, process, *beginnings):
@@ -171,7 +173,7 @@ class Run:
             rows = {"jsonl": [json.loads(line) for line in lines], "csv": list(csv.DictReader(table))}
         # How replay is cut into files depends on when it was saved. What it holds shows in the updates.
         del state["learner"]["files"]
-        state["learner"].get("replay", {}).pop("segments", None)
+        state["learner"]["automatic"]["parts"].get("replay", {}).pop("segments", None)
         kept = {name: state[name] for name in ("policy", "learner", "training", "metrics", "best")}
         return dict(leaves(kept | rows | {"best policy": load_tree(self.folder / "best.safetensors")}))
 

@@ -40,21 +40,30 @@ PARTS = {
         (["prioritized 10000"], ["Tianshou"]),
     ],
 }
-SECTIONS = [*WORKLOADS, "start-up", "target", *PARTS]
+# For each section of whole processes: what they run, and the peer.
+WHOLE = {
+    "start-up": (["steps"], "SB3"),
+    "target": (["target"], "SB3"),
+    "first-step": (["W7"], "RLtools, mkl"),
+    "memory": (["W9", "W10"], "SB3"),
+}
+SECTIONS = [*WORKLOADS, *WHOLE, *PARTS]
+RLTOOLS = [f"RLtools, {back_end}" for back_end in ("mkl", "openblas", "generic")]
 PEERS = ["SB3", "SBX", "TorchRL", "TorchRL, compiled", "Tianshou", "RLlib"]
 
 
 def contenders(peers, isolate):
     """Everyone who can run here. Without a folder of peers that is trimtab, and SB3 from the dev extra."""
-    main, tianshou, rllib = (
-        str(Path(peers or "none", name, "bin/python")) for name in ("main", "tianshou", "rllib")
+    main, tianshou, rllib, rltools = (
+        str(Path(peers or "none", name, "bin/python")) for name in ("main", "tianshou", "rllib", "rltools")
     )
     everyone = [
         OURS,
-        Contender("trimtab, on", "with_trimtab", "on"),
         Contender("trimtab, own module", "with_trimtab", "module"),
         EAGER,
         Contender("SB3", "with_sb3", "stable_baselines3", main if peers else sys.executable),
+        Contender("sb3-contrib", "with_sb3", "sb3_contrib", main),
+        *(Contender(name, "with_rltools", name.split()[-1], rltools) for name in RLTOOLS),
         Contender("SBX", "with_sb3", "sbx", main),
         Contender("TorchRL", "with_torchrl", "eager", main),
         Contender("TorchRL, compiled", "with_torchrl", "compiled", main),
@@ -71,10 +80,10 @@ def groups(section):
     """The cases of a section that is timed in steady state, with the contenders beside trimtab."""
     if section in PARTS:
         return PARTS[section]
-    if section == "W5":
-        return [(["train W5"], [EAGER.name, "rejax"])]
-    own_module = ["trimtab, own module"] * (WORKLOADS[section].algorithm == "ppo")
-    return [([f"train {section}"], ["trimtab, on", *own_module, EAGER.name, *PEERS, tables.CEILING])]
+    workload, number = WORKLOADS[section], int(section[1:].partition("-")[0])
+    own_module = ["trimtab, own module"] * (workload.algorithm == "ppo" and number < 9)
+    peers = {5: ["rejax"], 6: RLTOOLS, 7: RLTOOLS, 8: RLTOOLS, 9: ["SB3"], 10: ["SB3"], 11: ["sb3-contrib"]}
+    return [([f"train {section}"], [*own_module, EAGER.name, *peers.get(number, [*PEERS, tables.CEILING])])]
 
 
 def steady_state(section, chosen, options, commits):
@@ -86,14 +95,20 @@ def steady_state(section, chosen, options, commits):
             yield from ((table, case, name, values) for name, values in rates.items())
 
 
-def whole_processes(section, chosen, options):
-    goal, runs = "steps" if section == "start-up" else "target", {}
+def whole_processes(section, goal, chosen, options):
+    runs = {}
     with tempfile.TemporaryDirectory() as scratch:
         for seed in range(options.repeats):
-            entrants = [chosen[name] for name in (OURS.name, "SB3") if name in chosen]
-            if goal == "steps" and OURS in entrants:  # The cold run fills the cache for the warm one.
-                ours = replace(OURS, environment={"TRIMTAB_CACHE": f"{scratch}/{seed}"})
-                entrants[:1] = [replace(ours, name=f"trimtab, {cache} cache") for cache in ("cold", "warm")]
+            entrants = [chosen[name] for name in (OURS.name, WHOLE[section][1]) if name in chosen]
+            if section in ("start-up", "first-step"):  # RLtools keeps its builds in TMPDIR.
+                folder = tempfile.mkdtemp(dir=scratch)
+                entrants = [
+                    replace(e, environment={"TRIMTAB_CACHE": folder, "TMPDIR": folder}) for e in entrants
+                ]
+                if OURS.name in chosen:  # The cold run fills the cache for the warm one.
+                    entrants[:1] = [
+                        replace(entrants[0], name=f"trimtab, {c} cache") for c in ("cold", "warm")
+                    ]
             for contender in entrants:
                 try:
                     runs.setdefault(contender.name, []).append(contender.run_whole(goal, seed))
@@ -160,7 +175,8 @@ def main():
             if section in WORKLOADS or section in PARTS:
                 results = steady_state(section, chosen, options, commits)
             else:
-                results = [] if commits else whole_processes(section, chosen, options)
+                goals = [] if commits else WHOLE[section][0]
+                results = (row for goal in goals for row in whole_processes(section, goal, chosen, options))
             for table, case, name, values in results:
                 row = {"section": table, "case": case, "contender": name}
                 rows.append(row | {"error" if isinstance(values, str) else "values": values})

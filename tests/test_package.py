@@ -11,13 +11,13 @@ import trimtab
 
 SOURCE = Path(trimtab.__file__).parent
 LAYERS = [
-    *("errors", "seeding", "settings", "migrations", "storage", "text", "functional", "spaces", "compute"),
-    *("metrics", "data", "envs", "policies", "replay", "collect", "remote", "presets", "kit"),
+    *("errors", "seeding", "settings", "migrations", "storage", "text", "waiting", "functional", "spaces"),
+    *("compute", "metrics", "data", "envs", "policies", "replay", "collect", "remote", "presets", "kit"),
     *("algorithms", "training", "experiments", "execution", "cli"),
 ]
 PUBLIC = {
     "trimtab": """
-        Trainer Task Policy Report Metrics TrimtabError NonTensor EarlyStopping
+        Trainer Task TensorEnv Policy Report Metrics TrimtabError NonTensor EarlyStopping
         evaluate load_policy load_sb3 make_env record_dataset record_video
         PPO A2C Reinforce SARSA IMPALA DQN DDPG TD3 SAC REDQ BC CQL IQL
         Constant Linear Geometric

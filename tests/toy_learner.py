@@ -35,6 +35,6 @@ def batch(index):
     return {"x": x, "rate": torch.tensor(0.01 / (1 + index / 10))}
 
 
-def step_of(learner, mode, eager_reason=None, **options):
+def step_of(learner, mode, **options):
     compute = Compute(mode, torch.device("cpu"), **options)
-    return compute.step("update", learner.update, learner, training=True, eager_reason=eager_reason)
+    return compute.step("update", learner.update, learner, training=True)

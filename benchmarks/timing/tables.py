@@ -24,7 +24,7 @@ def render(rows):
             sections.setdefault(section, {}).setdefault(case, {})[name] = row["values"]
     makers = {
         "workloads": workloads,
-        "start-up": start_up,
+        **dict.fromkeys(["start-up", "first-step", "memory"], whole_processes),
         "target": target,
         "parts": parts,
         "commits": commits,
@@ -60,20 +60,16 @@ def workloads(cases):
     )
 
 
-def start_up(cases):
-    results = {name: columns(runs) for name, runs in cases["steps"].items()}
-    sb3 = results.get("SB3")
-    rows = [
-        [
-            name,
-            f"{seconds:.1f}",
-            sb3 and f"{seconds / sb3[0]:.2f}",
-            f"{peak:.0f}",
-            sb3 and f"{peak / sb3[1]:.2f}",
-        ]
-        for name, (seconds, peak, _) in results.items()
-    ]
-    return table(["Whole process", "Seconds", "Share of SB3's", "Peak MB", "Share of SB3's"], rows)
+def whole_processes(cases):
+    rows = []
+    for case, runs in cases.items():
+        results = {name: columns(values) for name, values in runs.items()}
+        peer = next((result for name, result in results.items() if not name.startswith("trimtab")), None)
+        for name, (seconds, peak, _) in results.items():
+            shares = [peer and f"{seconds / peer[0]:.2f}", peer and f"{peak / peer[1]:.2f}"]
+            label = name if case == "steps" else f"{case}: {name}"
+            rows.append([label, f"{seconds:.1f}", shares[0], f"{peak:.0f}", shares[1]])
+    return table(["Whole process", "Seconds", "Share of the peer's", "Peak MB", "Share of the peer's"], rows)
 
 
 def target(cases):

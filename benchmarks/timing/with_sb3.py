@@ -1,4 +1,4 @@
-"""Stable-Baselines3, and SBX, its JAX twin. The option is the name of the package."""
+"""Stable-Baselines3, sb3-contrib, and SBX, the JAX twin. The option is the name of the package."""
 
 import importlib
 import sys
@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
-from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecMonitor
 
 from timing import workloads as w
 
@@ -32,9 +32,19 @@ def make(package, workload, seed=0):
             "exploration_final_eps": w.EPSILON,
             "target_update_interval": w.TARGET_EVERY,
         }
-    env = VecMonitor(DummyVecEnv([lambda: gym.make(workload.env)] * workload.num_envs))
-    algorithm = getattr(importlib.import_module(package), workload.algorithm.upper())
-    model = algorithm("MlpPolicy", env, learning_rate=w.LEARNING_RATE, seed=seed, device="cpu", **settings)
+    name, policy = workload.algorithm.upper(), "MlpPolicy"
+    if workload.lstm:
+        name, policy = "RecurrentPPO", "MlpLstmPolicy"
+        settings["policy_kwargs"]["lstm_hidden_size"] = workload.lstm
+    if workload.atari:
+        import ale_py  # noqa: F401 (it registers the games)
+        from stable_baselines3.common.env_util import make_atari_env
+
+        env, policy = VecFrameStack(make_atari_env(workload.env, workload.num_envs), 4), "CnnPolicy"
+    else:
+        env = VecMonitor(DummyVecEnv([lambda: gym.make(workload.env)] * workload.num_envs))
+    algorithm = getattr(importlib.import_module(package), name)
+    model = algorithm(policy, env, learning_rate=w.LEARNING_RATE, seed=seed, device="cpu", **settings)
     model.set_logger(Logger(None, []))
     return model
 
@@ -64,9 +74,9 @@ class StopAtTarget(BaseCallback):
 
 if __name__ == "__main__":
     goal, seed = sys.argv[1:]
-    model = make("stable_baselines3", w.W1, int(seed))
-    if goal == "steps":
-        model.learn(w.START_UP_STEPS)
+    model = make("stable_baselines3", w.WORKLOADS.get(goal, w.W1), int(seed))
+    if goal != "target":
+        model.learn(w.WHOLE_STEPS[goal])
     else:
         model.learn(w.TARGET_STEP_LIMIT, callback=StopAtTarget())
     print(model.num_timesteps)

@@ -20,8 +20,11 @@ def own_network(space, hidden=(64, 64)):
 
 def make(option, workload, env=None, network=None, **options):
     name, settings = workload.algorithm, {"learning_rate": w.LEARNING_RATE, "hidden": workload.hidden}
+    settings |= {"activation": workload.activation} if workload.activation else {}
+    settings |= {"memory": "lstm", "memory_size": workload.lstm} if workload.lstm else {}
+    options |= {"precision": workload.precision} if workload.precision != "float32" else {}
     if name in ("ppo", "a2c"):
-        settings |= {"rollout_steps": workload.rollout_steps, "shared_network": False}
+        settings |= {"rollout_steps": workload.rollout_steps, "shared_network": workload.atari}
         settings["network"] = own_network if option == "module" else network
     elif name in ("iql", "cql"):
         settings |= {"batch_size": workload.batch_size, "updates_per_iteration": 4}
@@ -43,11 +46,14 @@ def make(option, workload, env=None, network=None, **options):
     return tt.Trainer(env or workload.env, algorithm, compile=mode, progress=False, **options)
 
 
+def trainer_of(option, workload, **options):
+    env = f"trimtab/{workload.env}" if workload.own_env else workload.env
+    return make(option, workload, env, num_envs=workload.num_envs, **options)
+
+
 def train(option, name):
-    workload = w.WORKLOADS[name]
-    env = f"trimtab/{workload.env}" if name == "W5" else workload.env
-    trainer = make(option, workload, env, num_envs=workload.num_envs).fit(w.LEARNING_STARTS)
-    iterations = {"W1": 4, "W4": 4, "W5": 16}.get(name, 1)
+    trainer = trainer_of(option, w.WORKLOADS[name]).fit(w.LEARNING_STARTS)
+    iterations = {"W1": 4, "W4": 4, "W5": 16, "W6": 4, "W7": 4}.get(name.partition("-")[0], 1)
 
     def job():
         before = trainer.steps
@@ -167,5 +173,6 @@ def stop_at_target():
 
 if __name__ == "__main__":
     goal, seed = sys.argv[1:]
-    with make("auto", w.W1, seed=int(seed), callbacks=[] if goal == "steps" else [stop_at_target()]) as run:
-        print(run.fit(w.START_UP_STEPS if goal == "steps" else w.TARGET_STEP_LIMIT).steps)
+    callbacks = [stop_at_target()] * (goal == "target")
+    with trainer_of("auto", w.WORKLOADS.get(goal, w.W1), seed=int(seed), callbacks=callbacks) as run:
+        print(run.fit(w.WHOLE_STEPS.get(goal, w.TARGET_STEP_LIMIT)).steps)

@@ -22,6 +22,16 @@ class Workload:
     rollout_steps: int = 0
     epochs: int = 0
     update_every: int = 1
+    activation: str = ""
+    """Empty: tanh for PPO, and ReLU for the others."""
+    own_env: bool = False
+    """Whether each library brings its own version of the environment."""
+    lstm: int = 0
+    precision: str = "float32"
+
+    @property
+    def atari(self):
+        return self.env.startswith("Pong")
 
     @property
     def chunk(self):
@@ -30,12 +40,30 @@ class Workload:
 
 
 W1 = Workload("ppo", "CartPole-v1", (64, 64), 256, num_envs=8, rollout_steps=128, epochs=4)
+W6 = Workload(
+    "ppo", "Pendulum-v1", (64, 64), 256, num_envs=4, rollout_steps=1024, epochs=2, activation="relu"
+)
+W7 = Workload("sac", "Pendulum-v1", (64, 64), 100)
+W9 = Workload("ppo", "PongNoFrameskip-v4", (), 256, num_envs=8, rollout_steps=128, epochs=4)
 WORKLOADS = {
     "W1": W1,
     "W2": Workload("ppo", "HalfCheetah-v5", (64, 64), 64, num_envs=8, rollout_steps=256, epochs=10),
     "W3": Workload("sac", "HalfCheetah-v5", (256, 256), 256),
     "W4": Workload("dqn", "CartPole-v1", (64, 64), 64, update_every=4),
-    "W5": W1,  # on each library's own batched CartPole
+    "W5": replace(W1, own_env=True),
+    "W6": replace(W6, own_env=True),
+    "W7": replace(W7, own_env=True),
+    "W8-PPO": W6,
+    "W8-SAC": W7,
+    "W9": W9,
+    "W9-bf16": replace(W9, precision="bf16"),
+    "W10": Workload("dqn", W9.env, (), 32, update_every=4),
+    "W11": replace(W1, lstm=64),
+    # Shapes near those above, to show that nothing is tuned to one size.
+    "W4-near": Workload("dqn", "Acrobot-v1", (96, 48), 50, update_every=4),
+    "W5-near": replace(W1, own_env=True, hidden=(96, 48), num_envs=12, rollout_steps=100, batch_size=200),
+    "W6-near": replace(W6, own_env=True, hidden=(96, 96), num_envs=6, rollout_steps=500, batch_size=200),
+    "W7-near": replace(W7, own_env=True, hidden=(96, 96), batch_size=128),
 }
 UPDATES = {
     "ppo": WORKLOADS["W2"],
@@ -47,8 +75,8 @@ UPDATES = {
     },
 }
 
-# The whole-process runs use W1.
-START_UP_STEPS = 100_000
+# How long whole processes run. "steps" and "target" are W1.
+WHOLE_STEPS = {"steps": 100_000, "W7": LEARNING_STARTS + 1, "W9": 2048, "W10": 2048}
 TARGET_RETURN, TARGET_EPISODES, TARGET_STEP_LIMIT = 400, 20, 400_000
 
 REPLAY_BATCH, WRITE_CAPACITY = 256, 10_000

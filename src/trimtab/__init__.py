@@ -16,6 +16,7 @@ _HOMES = {
     "Metrics": "metrics.metrics",
     "Writer": "metrics.writers",
     "Task": "envs.task",
+    "TensorEnv": "envs.tensor_env",
     "make_env": "envs.making",
     "Policy": "policies.policy",
     "load_sb3": "policies.sb3",
@@ -73,6 +74,7 @@ if TYPE_CHECKING:  # For type checkers and editors, which do not run this file.
     from trimtab.compute.schedules import Linear as Linear
     from trimtab.envs.making import make_env as make_env
     from trimtab.envs.task import Task as Task
+    from trimtab.envs.tensor_env import TensorEnv as TensorEnv
     from trimtab.errors import TrimtabError as TrimtabError
     from trimtab.kit.learner import Learner as Learner
     from trimtab.kit.settings import Algorithm as Algorithm

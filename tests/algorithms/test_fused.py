@@ -39,6 +39,11 @@ ACTIONS = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def no_compiler(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+
+
 class Noise(gym.Env):
     """Random observations, rewards, masks and endings. It refuses an action outside its space or mask."""
 

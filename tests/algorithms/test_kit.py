@@ -23,7 +23,6 @@ from toy_envs import same_weights
 import trimtab as tt
 from trimtab import functional, kit
 from trimtab.algorithms import registry
-from trimtab.compute.graph import Graph
 from trimtab.compute.step import Uncompilable
 from trimtab.replay import ReplayBuffer
 
@@ -94,11 +93,11 @@ def test_the_guides_algorithm_compiles_on_two_workers_and_survives_a_kill(tmp_pa
 def test_other_float_settings_compile_nothing_new(name, monkeypatch):
     keys = []
 
-    def note(graph: Graph, step):
-        keys[-1].append(graph.key)
+    def note(source, step):
+        keys[-1].append(source)
         raise Uncompilable("only its key is wanted")
 
-    monkeypatch.setattr("trimtab.compute.step.load_or_build", note)
+    monkeypatch.setattr("trimtab.compute.cpu.program.load_or_build", note)
     kind, data = registry.algorithm_class(name), transitions(gym.make("Pendulum-v1"), 20)
     given = {"activation": "elu", "weight_decay": 0.1, "max_grad_norm": 0.5, "entropy_coef": 0.1}
     given |= {"policy_delay": 1, "updates_per_step": 1.0, "updates_per_iteration": 1}

@@ -35,7 +35,7 @@ def linked_workers(monkeypatch):
         links.append(LocalLink())
         return links[-1]
 
-    monkeypatch.setattr("trimtab.training.online.ProcessLink", launch)
+    monkeypatch.setattr("trimtab.training.sources.ProcessLink", launch)
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     monkeypatch.setattr(sys, "path", list(sys.path))
     with warnings.catch_warnings():

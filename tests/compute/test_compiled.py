@@ -12,11 +12,8 @@ import torch
 from torch import nn
 from toy_learner import Learner, batch, mlp, step_of
 
-from trimtab.compute import graph
-from trimtab.compute import step as step_module
-from trimtab.compute.graph import Graph
+from trimtab.compute.cpu import program
 from trimtab.compute.scope import torch_scope
-from trimtab.compute.step import Compute
 from trimtab.errors import TrimtabError
 
 pytestmark = pytest.mark.skipif(not shutil.which(os.environ.get("CXX", "g++")), reason="needs a C++ compiler")
@@ -62,9 +59,9 @@ def start(cache, **environment):
 def built(tmp_path_factory):
     cache = tmp_path_factory.mktemp("compiled") / "cache"
     with start(cache) as killed:
-        while not list(cache.glob("steps/*/build-*/**/*.cpp")):
+        while not list(cache.glob("steps/*/build-*/*.cpp")):
             assert killed.poll() is None, killed.stdout.read()
-            time.sleep(0.05)
+            time.sleep(0.005)
         os.killpg(killed.pid, signal.SIGKILL)
     return cache, [process.communicate()[0] for process in [start(cache), start(cache)]]
 
@@ -82,7 +79,7 @@ def test_after_a_kill_one_of_two_processes_builds_and_nothing_is_left_behind(bui
     assert not list(cache.glob("steps/*/build-*")) and not list((cache.parent / "tmp").iterdir())
 
 
-def test_a_warm_start_needs_neither_compiler_nor_inductor(built):
+def test_a_warm_start_needs_neither_compiler_nor_dynamo(built):
     cache, outputs = built
     output = start(cache, CXX="no-such-compiler").communicate()[0]
     assert output.split() == ["imported=False", outputs[0].split()[-1]]
@@ -139,108 +136,52 @@ def test_changes_between_calls_are_not_frozen(cache, caplog):
 
 
 def test_a_library_that_disagrees_is_not_used(cache, monkeypatch, caplog):
-    def with_a_frozen_rate(graph, name, load_or_build=step_module.load_or_build):
-        library = load_or_build(graph, name)
-        return lambda arguments: library([arguments[0], torch.tensor(0.02), *arguments[2:]])
+    def with_a_wrong_sign(source, name, load_or_build=program.load_or_build):
+        return load_or_build(source.replace("1 / (1 + exponential(-x))", "1 / (1 + exponential(x))"), name)
 
-    monkeypatch.setattr(step_module, "load_or_build", with_a_frozen_rate)
+    monkeypatch.setattr(program, "load_or_build", with_a_wrong_sign)
     step, eager = step_of(new_learner(), "auto"), step_of(new_learner(), "off")
     assert train(step, range(2)) == train(eager, range(2))
     assert "compiled form gives a different" in caplog.text
 
 
-def test_matrix_products_of_every_layout_agree_with_float64(cache):
-    def products(inputs):
-        results = {}
-        for index in range(len(shapes)):
-            a, b, c = (inputs[f"{name}{index}"] for name in "abc")
-            (_, rows, depth), columns = a.shape, b.shape[2]
-            a_t, b_t = a[0].view(depth, rows).T, b[0].view(columns, depth).T
-            forms = (
-                a[0] @ b[0],
-                a_t @ b[0],
-                torch.addmm(c, a[0], b_t),
-                torch.baddbmm(c, a[:1].expand_as(a), b),
-            )
-            results |= {f"{index} {form}": value for form, value in enumerate(forms)}
-        return results | {"scaled": torch.addmm(c, a[0], b[0], beta=2), "double": a.double() @ b.double()}
-
-    shapes = [(1, 37, 5), (40, 33, 1), (3, 513, 4), (9, 1, 17), (15, 35, 83), (8, 16, 101), (7, 512, 50)]
-    shapes.append((131, 150, 203))  # Large enough that zeros are skipped.
-    with torch_scope(0, 1, "cpu"):
-        inputs = {}
-        for index, (rows, depth, columns) in enumerate(shapes):
-            sizes = {"a": (2, rows, depth), "b": (2, depth, columns), "c": (columns,)}
-            inputs |= {f"{name}{index}": torch.randn(size) for name, size in sizes.items()}
-        inputs[f"a{index}"].relu_()[:, 5] = 0
-        actual = Compute("on", "cpu").step("products", products, nn.Module(), training=False)(inputs)
-    expected = products({name: value.double() for name, value in inputs.items()})
-    torch.testing.assert_close(actual, expected, rtol=1e-5, atol=2e-4, check_dtype=False)
+def test_a_tensor_that_is_given_other_memory_is_followed(cache):
+    compiled, eager = step_of(new_learner(), "on"), step_of(new_learner(), "off")
+    for step in (compiled, eager):
+        train(step, [0])
+        step.module.net[2].shift.data = torch.ones(16)
+    torch.testing.assert_close(train(compiled, [1]), train(eager, [1]))
 
 
-@pytest.mark.parametrize("fault", ["the patch", "the compiler", "the library"])
-def test_a_step_whose_own_products_fail_is_compiled_with_blas(fault, built, tmp_path, monkeypatch, caplog):
-    import torch._inductor
-    from torch._inductor.codecache import AotCodeCompiler
-
-    [library], unpatched = built[0].glob("steps/*/step.so"), vars(AotCodeCompiler)["compile"]
-
-    def aot_compile(traced, arguments, options):
-        assert "no_such_option" not in options and options["fallback_random"]
-        if vars(AotCodeCompiler).get("compile", unpatched) is unpatched:
-            return library
-        if fault == "the compiler":
-            raise subprocess.CalledProcessError(1, "g++")
-        return tmp_path / "unloadable.so"
-
-    monkeypatch.setenv("TRIMTAB_CACHE", str(tmp_path))
-    monkeypatch.setitem(graph._OPTIONS, "no_such_option", True)
-    monkeypatch.setattr(graph, "_VECTOR_SETS", [torch.backends.cpu.get_cpu_capability()])
-    monkeypatch.setattr(torch._inductor, "aot_compile", aot_compile)
-    if fault == "the patch":
-        monkeypatch.delattr(AotCodeCompiler, "compile")
+def test_a_step_whose_own_products_fail_is_compiled_with_blas(cache, tmp_path, monkeypatch, caplog):
+    (tmp_path / "products.cpp").write_text("#error not for this compiler")
+    monkeypatch.setattr(program, "_PRODUCTS", tmp_path / "products.cpp")
     step = step_of(new_learner(), "auto")
-    train(step, [0])
+    torch.testing.assert_close(train(step, [0]), train(step_of(new_learner(), "off"), [0]))
     assert step.compute.paths == {"update": "compiled"} and "uses BLAS" in caplog.text
 
 
-@pytest.fixture
-def instant_build(built, monkeypatch):
-    """Stands in for the compiler, after raising whatever is put in the list."""
-    [library], errors = built[0].glob("steps/*/step.so"), []
-
-    def build(self, scratch):
-        if errors:
-            raise errors.pop()
-        return library
-
-    monkeypatch.setattr(Graph, "build", build)
-    return errors
-
-
 @pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:999] + b"?" + data[1000:]])
-def test_a_damaged_entry_is_rebuilt(cache, instant_build, damage, caplog):
-    [library] = cache.glob("steps/*/step.so")
+def test_a_damaged_entry_is_rebuilt(cache, damage, caplog):
+    library = min(cache.glob("steps/*/step.so"), key=lambda path: path.stat().st_size)
     intact = library.read_bytes()
     library.write_bytes(damage(intact))
     train(step_of(new_learner(), "on"), [0])
     assert library.read_bytes() == intact and "Compiling" in caplog.text
 
 
-def test_an_unwritable_cache_costs_only_time(tmp_path, instant_build, monkeypatch, caplog):
+def test_an_unwritable_cache_costs_only_time(tmp_path, monkeypatch, caplog):
     (tmp_path / "file").touch()
     monkeypatch.setenv("TRIMTAB_CACHE", str(tmp_path / "file"))
     train(step_of(new_learner(), "on"), [0])
     assert "will not be kept" in caplog.text
 
 
-@pytest.mark.parametrize(("status", "path"), [(-signal.SIGINT, "compiled"), (1, "eager")])
-def test_a_compiler_that_fails_means_eager_unless_it_was_interrupted(cache, instant_build, status, path):
-    shutil.rmtree(cache)
-    instant_build.append(subprocess.CalledProcessError(status, "g++"))
-    step = step_of(new_learner(), "auto")
-    train(step, [0])
-    assert step.compute.paths == {"update": path}
+def test_a_compiler_that_fails_means_eager(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("TRIMTAB_CACHE", str(tmp_path))
+    monkeypatch.setenv("CXX", "false")
+    train(step := step_of(new_learner(), "auto"), [0])
+    assert step.compute.paths == {"update": "eager"} and "false failed on it" in caplog.text
 
 
 if __name__ == "__main__":

@@ -10,7 +10,6 @@ from torch import nn
 from toy_learner import Learner, batch, mlp, step_of
 
 from trimtab.compute.checks import first_difference
-from trimtab.compute.graph import Graph
 from trimtab.compute.optimizer import Adam
 from trimtab.compute.scope import torch_scope
 from trimtab.compute.step import Compute
@@ -152,34 +151,6 @@ def test_recorded_paths_are_binding(caplog):
     assert overridden.compute.paths == {"update": "eager"} and not caplog.messages
     with pytest.raises(TrimtabError, match=r'no C\+\+ compiler.*override with compile="off"'):
         step_of(Learner(mlp()), "auto", paths={"update": "compiled"})(batch(0))
-
-
-def test_an_eager_reason_holds_for_auto_only(caplog):
-    step_of(Learner(mlp()), "auto", eager_reason="it would not pay")(batch(0))
-    assert caplog.messages == ["The update step runs eagerly, which is slower: it would not pay."]
-    with pytest.raises(TrimtabError, match=r"no C\+\+ compiler"):
-        step_of(Learner(mlp()), "on", eager_reason="it would not pay")(batch(0))
-
-
-def test_the_key_follows_the_computation_and_not_the_values():
-    def key(function=lambda net, x: net(x) * 2, rows=3, threads=1, seed=0):
-        with torch_scope(seed, threads, "cpu"):
-            net = nn.Linear(5, 5)
-            return Graph(lambda inputs: [function(net, *inputs)], [torch.randn(rows, 5)]).key
-
-    keys = [
-        key(),
-        key(rows=4),
-        key(threads=2),
-        key(lambda net, x: net(x) * 3),
-        key(lambda net, x: net(x) + 2),
-        key(lambda net, x: net(x) - x),
-        key(lambda net, x: x - net(x)),
-        key(lambda net, x: net(x) * torch.tensor([2.0])),
-        key(lambda net, x: net(x) * torch.tensor([2.000001])),
-    ]
-    assert len(set(keys)) == len(keys)
-    assert key(seed=1) == keys[0]
 
 
 def test_the_comparison_sees_a_wrong_step_but_not_rounding():

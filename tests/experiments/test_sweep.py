@@ -247,7 +247,7 @@ def test_a_sweep_can_grow_but_not_change(tmp_path, scripted):
     assert ran == [(epochs, seed) for epochs in (1, 2) for seed in range(3)]
     for changed, cause in [
         (grown | {"steps": 999}, "steps was 128 and is now 999"),
-        (grown | {"env_args": {"masked": True}}, "env_args.masked was None"),
+        (grown | {"env_args": {"masked": True}}, "env_args.masked was .not set."),
         (with_sweep(grid={"epochs": [1]}), "it has the setting 'epochs=2'"),
         (SEARCH, "it has the setting"),
     ]:

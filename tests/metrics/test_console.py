@@ -24,7 +24,7 @@ for steps in (0, 50):
 
 def test_plain_lines_come_every_five_seconds_and_at_the_end(monkeypatch, capsys):
     clock = [0.0]
-    monkeypatch.setattr(console.time, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(console, "clock", lambda: clock[0])
     writer = ConsoleWriter()
     writer.start(1000, 8000)
     for second in range(1, 8):

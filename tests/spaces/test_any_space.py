@@ -159,7 +159,8 @@ def test_rare_dtypes_export(tmp_path):
 
 
 @pytest.mark.parametrize("name", [*DTYPES, "one", "choice", "choices"])
-def test_the_fused_actor_agrees_on_any_spaces(name):
+def test_the_fused_actor_agrees_on_any_spaces(name, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
     _, observations, actions = generated(2 * len(name))
     rollouts = []
     for compile in ("off", "auto"):

@@ -42,7 +42,7 @@ class PPOLearner(Learner):
         self.adam = self.optimizer(self.policy, "policy")
         self.register_buffer("kl_coef", torch.tensor(1.0))
         self.step = self.compiled("update", self.update)
-        self.kernel = Kernel(self)  # The same as `optimize`, faster, for the default networks.
+        self.kernel = Kernel(self)  # The same as `optimize`, for the default networks, with no compiler.
 
     def learn(self, rollout: kit.Rollout, start: int, stop: int) -> None:
         settings, rollouts = self.settings, self.rollouts
@@ -53,8 +53,6 @@ class PPOLearner(Learner):
         batch = rollouts.batch(
             rollout, epochs[0][0], advantage=advantages, target=targets, acted=rollout.outputs
         )
-        batch = batch.replace(log_prob=self.policy.distribution.log_prob(batch.acted, batch.sample))
-
         kl = (self.kernel if self.kernel.serves(batch) else self).optimize(batch, epochs)
         if (wanted := settings.adaptive_kl) is not None:
             self.kl_coef.mul_(2.0 if kl > wanted * 1.5 else 0.5 if kl < wanted / 1.5 else 1.0).clamp_(
@@ -64,11 +62,9 @@ class PPOLearner(Learner):
 
     def optimize(self, batch: kit.Batch, epochs: list[Tensor]) -> Tensor | float:
         """Update on each epoch's minibatches, and return the mean KL of the last epoch that was run."""
-        for minibatches in epochs:
-            results = [self.step(batch.replace(rows=rows)) for rows in minibatches]
-            for each in results:
-                self.record(each)
-            kl = torch.stack([each["train/kl"] for each in results]).mean()
+        for minibatches in epochs if self.settings.target_kl else [torch.cat(epochs)]:
+            self.record(results := self.step.over(batch, rows=minibatches))
+            kl = results["train/kl"][-len(epochs[0]) :].mean()
             if self.settings.target_kl is not None and kl > self.settings.target_kl:
                 break
         return kl
@@ -78,7 +74,9 @@ class PPOLearner(Learner):
         outputs, values = self.policy.evaluate(batch.inputs, batch.ended)
         if self.settings.normalize_advantages:
             advantage = kit.standardized(advantage, batch.weight)
-        log_ratio = distribution.log_prob(outputs, batch.sample) - batch.log_prob
+        log_ratio = distribution.log_prob(outputs, batch.sample) - distribution.log_prob(
+            batch.acted, batch.sample
+        )
         ratio, clip = log_ratio.exp(), torch.inf if floats.clip_range is None else floats.clip_range
         policy_loss = batch.mean(kit.clipped_surrogate(ratio, advantage, clip))
         value_loss = batch.mean((values - batch.target).square())

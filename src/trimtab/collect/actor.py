@@ -6,9 +6,9 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from trimtab.compute.step import Compute, Tensors
+from trimtab.compute.cpu.program import Loop
+from trimtab.compute.step import Compute, Tensors, tensors_over
 from trimtab.data.rollout import Rollout
-from trimtab.policies.pipeline import example
 from trimtab.policies.policy import MEMORY, Policy
 from trimtab.spaces.layout import Arrays
 
@@ -25,15 +25,11 @@ class Actor(Protocol):
     def act(self, t: int) -> None:
         """Fill row t of `samples`, `outputs` and `actions`, and row t + 1 of the memory."""
 
+    def loop(self, t: int) -> Loop | None:
+        """`act` in compiled form, if it has one."""
+
 
 ActorFactory = Callable[[Policy, Compute, int, Exploration], Actor]
-
-
-def eager_reason(policy: Policy) -> str | None:
-    """Why compiling does not pay for this policy, if it does not."""
-    if policy.recurrent:
-        return "recurrent networks take minutes to compile"
-    return "convolutional networks gain little from compilation" if policy.convolutional else None
 
 
 def blank_rollout(policy: Policy, inputs: Arrays, finals: Arrays, size: tuple[int, int]) -> Rollout:
@@ -55,40 +51,34 @@ class TorchActor:
     """Acts with any policy, eagerly or compiled. `exploration` fixes which keys `explore` will get."""
 
     def __init__(self, policy: Policy, compute: Compute, num_envs: int, exploration: Exploration) -> None:
-        self.policy, self.on_cpu = policy, compute.device.type == "cpu"
-        self.device = compute.device
-        # Fixed buffers, as a matrix product's last bit can depend on where its operands lie in memory.
-        self.tensors = {name: value.clone() for name, value in example(policy.input_spaces, num_envs).items()}
-        self.tensors["#noise"] = torch.zeros(num_envs, policy.distribution.noise_size)
-        self.tensors |= {f"#{name}": torch.tensor(float(value)) for name, value in exploration.items()}
-        self.arrays = {name: tensor.numpy() for name, tensor in self.tensors.items()}
-        self.step = compute.step("act", self._act, policy, training=False, eager_reason=eager_reason(policy))
+        self.policy = policy
+        self.fixed = {f"#{name}": torch.tensor(float(value)) for name, value in exploration.items()}
+        self._levels = {name: memoryview(self.fixed[f"#{name}"].view(1).numpy()) for name in exploration}
+        self.step = compute.step("act", self._act, policy, training=False)
 
     def _act(self, inputs: Tensors) -> Tensors:
         policy = self.policy
         samples, outputs, memory = policy.choose(inputs, *map(inputs.get, ("#noise", "#level", "#random")))
-        results = policy.to_actions(samples) | {"#samples": samples, "#outputs": outputs}
-        return results if memory is None else results | {MEMORY: memory}
+        actions = policy.to_actions(samples)
+        results = {name: actions[name].to(dtype) for name, dtype in self._dtypes.items()}
+        results |= {"#samples": samples.float(), "#outputs": outputs.float()}
+        return results if memory is None else results | {MEMORY: memory.float()}
 
     def begin(self, rollout: Rollout, noise: np.ndarray) -> None:
         self.touched = self.step.refresh()
-        self.sources = [(self.arrays[name], rollout.inputs[name]) for name in self.policy.input_spaces]
-        self.sources.append((self.arrays["#noise"], noise))
-        self.targets = rollout.actions | {"#samples": rollout.samples, "#outputs": rollout.outputs}
+        rows = {name: rollout.inputs[name] for name in self.policy.input_spaces} | {"#noise": noise}
+        into = rollout.actions | {"#samples": rollout.samples, "#outputs": rollout.outputs}
         if self.policy.recurrent:
-            self.targets[MEMORY] = rollout.inputs[MEMORY][1:]
+            into[MEMORY] = rollout.inputs[MEMORY][1:]
+        self.rows = self.step.repeat(self.fixed, tensors_over(rows), tensors_over(into))
+        self._dtypes = {name: self.rows.into[name].dtype for name in rollout.actions}
 
     def explore(self, exploration: Exploration) -> None:
         for name, value in exploration.items():
-            self.arrays[f"#{name}"][...] = value
+            self._levels[name][0] = value
 
     def act(self, t: int) -> None:
-        for buffer, source in self.sources:
-            buffer[...] = source[t]
-        if self.on_cpu:
-            results = self.step(self.tensors)
-        else:
-            moved = {name: tensor.to(self.device) for name, tensor in self.tensors.items()}
-            results = {name: tensor.cpu() for name, tensor in self.step(moved).items()}
-        for name, target in self.targets.items():
-            target[t] = results[name].numpy()
+        self.rows(t, t + 1)
+
+    def loop(self, t: int) -> Loop | None:
+        return self.rows.loop(t)

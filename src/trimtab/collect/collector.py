@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterator
-from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from trimtab.policies.look_back import LookBack
 from trimtab.policies.policy import MEMORY, Policy
 from trimtab.seeding import stream
 from trimtab.spaces.layout import Arrays
+from trimtab.waiting import clock
 
 
 class Collector:
@@ -71,15 +71,18 @@ class Collector:
             rollout, np.stack([self.policy.distribution.draw_noise(rng, steps) for rng in streams], 1)
         )
         actor.explore(exploration)
+        envs.open(raw)
 
         recurrent, env_seconds = self.policy.recurrent, 0.0
+        loops = envs.loops and not (recurrent or self.history)
         for start in range(0, steps, stride):
             stop = min(start + stride, steps)
-            for t in range(start, stop):
+            looped = loops and (acting := actor.loop(start)) and envs.run(acting, raw, start, stop)
+            for t in () if looped else range(start, stop):
                 actor.act(t)
-                began = perf_counter()
+                began = clock()
                 any_ended = envs.step(raw, t)
-                env_seconds += perf_counter() - began
+                env_seconds += clock() - began
                 if lessons:
                     any_ended |= lessons.draw(raw, rollout, t, envs.call)
                 if self.history:

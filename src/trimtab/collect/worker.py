@@ -73,6 +73,7 @@ class Worker:
         self.spec, self.index, self.policy = spec, index, policy
         with self._scope("build"):
             envs = envs or open_envs(spec.task, spec.seed, spec.num_envs, spec.workers, index, batched=True)
+            envs.compute = compute
             envs.prepare(Reader(spec.interface, policy.distribution.choice_sizes()))
             actor = spec.make_actor(policy, compute, envs.size, spec.exploration)
             self.collector = Collector(envs, policy, actor, Metrics())
@@ -93,9 +94,9 @@ class Worker:
         with self._scope("harvest"):
             summaries = []
             if self.policy.transforms.stateful:
-                valid = np.flatnonzero(rollout.valid)
+                valid, device = np.flatnonzero(rollout.valid), self.policy.device
                 seen = {
-                    name: torch.from_numpy(array.reshape(-1, *array.shape[2:])[valid]).to(self.policy.device)
+                    name: torch.from_numpy(array.reshape(-1, *array.shape[2:]).take(valid, 0)).to(device)
                     for name, array in rollout.inputs.items()
                     if name in self.policy.transforms.stored_spaces
                 }

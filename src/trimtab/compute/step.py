@@ -3,16 +3,19 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trimtab.compute.cache import load_or_build
 from trimtab.compute.checks import check_update, first_difference
-from trimtab.compute.graph import Flat, Graph, Uncompilable
+from trimtab.compute.cpu.cache import has_compiler
+from trimtab.compute.cpu.memory import Uncompilable
+from trimtab.compute.cpu.program import Loop, Program
 from trimtab.compute.optimizer import Adam
 from trimtab.compute.state import tensors_of, undone
 from trimtab.compute.watch import Watch
 from trimtab.errors import TrimtabError, notify
+from trimtab.waiting import waiting
 
 Mode = Literal["auto", "on", "off"]
 Tensors = dict[str, Tensor]
@@ -34,24 +37,18 @@ class Compute:
         self.paths = dict(paths or {})
         self._reasons_given: set[str] = set()
 
-    def step(
-        self,
-        name: str,
-        function: Function,
-        module: nn.Module,
-        *,
-        training: bool,
-        eager_reason: str | None = None,
-    ) -> "Step":
+    def step(self, name: str, function: Function, module: nn.Module, *, training: bool) -> "Step":
         """Wrap `function`, which reads, and may change in place, the tensors of `module`.
 
-        A training step runs in train mode with gradients, any other in eval mode without. `eager_reason`
-        says why compiling would not pay, and keeps "auto" from trying.
+        A training step runs in train mode with gradients, any other in eval mode without.
         """
-        return Step(self, name, function, module, training, eager_reason)
+        return Step(self, name, function, module, training)
 
     def allows_fused(self, name: str) -> bool:
-        return self.mode != "off" and self.paths.get(name, "fused") == "fused"
+        """Kernels serve where there is no compiler, and in the runs that began with them."""
+        return self.mode != "off" and (
+            self.paths[name] == "fused" if name in self.paths else not has_compiler()
+        )
 
     def fall_back(self, name: str, reason: str) -> None:
         """Record that a step runs eagerly and say why, or raise if it has to be compiled."""
@@ -67,25 +64,60 @@ class Step:
     """Call it with the same keys, shapes and dtypes each time. The first call decides how it runs."""
 
     def __init__(
-        self,
-        compute: Compute,
-        name: str,
-        function: Function,
-        module: nn.Module,
-        training: bool,
-        eager_reason: str | None,
+        self, compute: Compute, name: str, function: Function, module: nn.Module, training: bool
     ) -> None:
         self.compute, self.name, self.function, self.module = compute, name, function, module
-        self.training, self.eager_reason = training, eager_reason
+        self.training = training
         self.settle()
-        self._run: Function = self._first_call
 
     def settle(self) -> None:
         """Take the module, as it is now, for how it was built."""
         self._modes, self._watch = _modes(self.module, self.training), Watch(self.module)
+        self._run: Function | None = None
+        self._frozen: list[tuple[dict[str, Any], str, Any]] = []
 
     def __call__(self, inputs: Tensors) -> Tensors:
-        return self._run(inputs)
+        run = self._run
+        if type(run) is Program and not run.follows():
+            run = self._run = None
+        return (self.chosen(lambda: inputs) if run is None or self._frozen else run)(inputs)
+
+    def chosen(self, example: Callable[[], Tensors]) -> Function:
+        """What runs the step now. A learner may have changed a number since the last call."""
+        if self._frozen and any(owner[key] is not value for owner, key, value in self._frozen):
+            self.refresh()
+            self._note_frozen()
+        if self._run is None:
+            inputs = example()
+            if self.training and self.compute.checks:
+                self.check(inputs)
+            with waiting():
+                self._run = self._choose(inputs)
+            self._note_frozen()
+        return self._run
+
+    def _note_frozen(self) -> None:
+        places = [(vars(part), key) for (_, key), part in self._watch.read.items() if key in vars(part)]
+        self._frozen = [(owner, key, owner[key]) for owner, key in places if not callable(owner[key])]
+
+    def repeat(self, fixed: Tensors, rows: Tensors, into: Tensors) -> "Repeated":
+        """The step for a range of t: on `fixed` and row t of `rows`, with its results in row t of `into`.
+
+        Results that `into` has no room for are added to it.
+        """
+        if type(self._run) is Program and not self._run.follows(thoroughly=True):
+            self._run = None
+        return Repeated(self, fixed, rows, into)
+
+    def over(self, fixed: Tensors, /, **rows: Tensor) -> Tensors:
+        """The results of a step for each row, stacked."""
+        repeated = self.repeat(fixed, rows, {})
+        repeated(0, repeated.length)
+        return repeated.into
+
+    @property
+    def decided(self) -> bool:
+        return self._run is not None
 
     @property
     def rewired(self) -> bool:
@@ -94,13 +126,15 @@ class Step:
 
     def refresh(self) -> bool:
         """Call it once the user's code may have run. True if the module was touched: the choice is open."""
+        if type(self._run) is Program and not self._run.follows(thoroughly=True):
+            self._run = None
         if touched := self._watch.touched():
-            self._modes, self._run = _modes(self.module, self.training), self._first_call
+            self._modes, self._run = _modes(self.module, self.training), None
         return touched
 
     def reopen(self) -> None:
         """A setting has changed that a trace may have frozen: the next call chooses again how to run."""
-        self._run = self._first_call
+        self._run = None
         self.compute.paths.pop(self.name, None)
 
     def rehearse(self, inputs: Tensors) -> tuple[Tensors, Tensors]:
@@ -148,31 +182,22 @@ class Step:
             outputs = self.function(inputs)
         return {key: value.detach() if value.requires_grad else value for key, value in outputs.items()}
 
-    def _first_call(self, inputs: Tensors) -> Tensors:
-        if self.training and self.compute.checks:
-            self.check(inputs)
-        self._run = self._choose(inputs)
-        return self._run(inputs)
-
     def _choose(self, inputs: Tensors) -> Function:
         self._watch.read = {}
         compute, recorded = self.compute, self.compute.paths.get(self.name)
         if compute.mode == "off" or recorded == "eager":
             compute.paths[self.name] = "eager"
             return self._eager
-        if compute.mode == "auto" and self.eager_reason and recorded != "compiled":
-            compute.fall_back(self.name, self.eager_reason)
-            return self._eager
         # A fault in the function itself is raised here, as it is.
         with undone(self.module) as changed, self._watch.reading():
-            output_keys = list(self._eager(_cloned(inputs)))
+            self._eager(_cloned(inputs))
         if departure := self._watch.departure():
             compute.fall_back(self.name, departure)
             return self._eager
         try:
             if changed:
                 raise Uncompilable(f"it changes {', '.join(changed)} in Python (keep such state in a buffer)")
-            compiled = self._compile(inputs, output_keys)
+            compiled = self._compile(inputs)
             # A recorded path has passed this, and a tie that tips the other way must not stop a resume.
             if recorded != "compiled":
                 self._compare(compiled, inputs)
@@ -187,57 +212,16 @@ class Step:
         compute.paths[self.name] = "compiled"
         return compiled
 
-    def _compile(self, inputs: Tensors, output_keys: list[str]) -> Function:
+    def _compile(self, inputs: Tensors) -> Program:
         if self.compute.device.type != "cpu":
             raise Uncompilable(
                 f"steps are compiled for the CPU only, and the device is {self.compute.device}"
             )
-
-        def flat(tensors: list[Tensor]) -> list[Tensor]:
-            return list(self._eager(type(inputs)(zip(inputs, tensors, strict=True))).values())
-
         try:
             with undone(self.module):
-                graph = Graph(flat, list(_cloned(inputs).values()))
-                library = load_or_build(graph, self.name)
-        except Uncompilable:
-            raise
-        except Exception as error:
-            raise Uncompilable(f"PyTorch could not compile it ({_summary(error)})") from error
-        return self._watching(self._bind(library, graph.state, inputs, output_keys))
-
-    def _bind(self, library: Flat, state: list[Tensor], example: Tensors, output_keys: list[str]) -> Function:
-        layout = [(key, tensor.shape, tensor.dtype) for key, tensor in example.items()]
-
-        def run(inputs: Tensors) -> Tensors:
-            # The library trusts its arguments, and would read past the end of a smaller one.
-            arguments = []
-            for key, shape, dtype in layout:
-                tensor = inputs[key]
-                if tensor.shape != shape or tensor.dtype is not dtype:
-                    raise TrimtabError(
-                        f"Input '{key}' of the {self.name} step was {dtype} {list(shape)} and is now "
-                        f"{tensor.dtype} {list(tensor.shape)}. Pad or convert it: a step's inputs are static."
-                    )
-                arguments.append(tensor.contiguous())
-            return dict(zip(output_keys, library(arguments + state)))  # noqa: B905 (strict is slower)
-
-        return run
-
-    def _watching(self, compiled: Function) -> Function:
-        """`compiled`, with a look at each call, as a learner may change a number between two updates."""
-        places = [(vars(part), key) for (_, key), part in self._watch.read.items() if key in vars(part)]
-        frozen = [(owner, key, owner[key]) for owner, key in places if not callable(owner[key])]
-
-        def run(inputs: Tensors) -> Tensors:
-            for owner, key, value in frozen:
-                if owner[key] is not value:
-                    if self.refresh():
-                        return self(inputs)
-                    self._run = self._watching(compiled)
-            return compiled(inputs)
-
-        return run if frozen else compiled
+                return Program(self.name, self._eager, _cloned(inputs))
+        except (RuntimeError, NotImplementedError) as error:
+            raise Uncompilable(f"it could not be traced ({_summary(error)})") from error
 
     def _compare(self, compiled: Function, inputs: Tensors) -> None:
         with undone(self.module):
@@ -257,6 +241,52 @@ class Step:
             raise Uncompilable(f"its compiled form gives a different '{name}'")
 
 
+class Repeated:
+    """Call it with a range of rows. Once compiled, it does not return to Python between them."""
+
+    def __init__(self, step: Step, fixed: Tensors, rows: Tensors, into: Tensors) -> None:
+        self.step, self.fixed, self.rows, self.into = step, fixed, rows, into
+        self.length = min(tensor.shape[0] for tensor in (*rows.values(), *into.values()))
+        self._run: Any = self  # As `step._run` never is.
+        self._loop: Loop | None = None
+
+    def loop(self, t: int) -> Loop | None:
+        """Its compiled form, if it has one. Row t may serve as the example to compile it on."""
+        step = self.step
+        if step._run is not self._run or step._frozen:
+            run = step.chosen(lambda: self._inputs(t))
+            if run is not self._run:
+                self._run, self._loop = run, None
+                if isinstance(run, Program):
+                    into = {key: self._room(key, *layout) for key, layout in run.outputs.items()}
+                    self._loop = Loop(run, self.fixed, self.rows, into, self.length)
+        return self._loop
+
+    def __call__(self, start: int, stop: int) -> None:
+        if start < stop and (loop := self.loop(start)):
+            return loop(start, stop)
+        for t in range(start, stop):
+            for key, result in self._run(self._inputs(t)).items():
+                self._room(key, result.shape, result.dtype)[t] = result
+
+    def _room(self, key: str, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        if key not in self.into:
+            self.into[key] = torch.empty((self.length, *shape), dtype=dtype, device=self.step.compute.device)
+        return self.into[key]
+
+    def _inputs(self, t: int) -> Tensors:
+        # Copies, as the last bit of a BLAS product can depend on where its operands lie in memory.
+        device = self.step.compute.device
+        inputs = {key: tensor.to(device) for key, tensor in self.fixed.items()}
+        return type(self.fixed)(
+            inputs | {key: rows[t].to(device, copy=True) for key, rows in self.rows.items()}
+        )
+
+
+def tensors_over(arrays: dict[str, np.ndarray]) -> Tensors:
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+
 def _modes(module: nn.Module, training: bool) -> list[tuple[dict[str, object], bool]]:
     """The flags that `module.train(training)` sets. Writing them directly is far quicker than that call."""
     before = [(part, part.training) for part in module.modules()]
@@ -271,7 +301,7 @@ def _modes(module: nn.Module, training: bool) -> list[tuple[dict[str, object], b
 
 
 def _cloned(tensors: Tensors) -> Tensors:
-    return type(tensors)(
+    return (type(tensors) if isinstance(tensors, dict) else dict)(
         (key, value.detach().clone(memory_format=torch.contiguous_format)) for key, value in tensors.items()
     )
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
 
+from trimtab.compute.cpu.program import Loop
 from trimtab.data.rollout import Rollout
 from trimtab.envs import atari
 from trimtab.envs.interface import Interface, Reader, layers_of
@@ -22,6 +23,16 @@ Outcome = tuple[float, dict[str, Any] | None]
 """A step's reward and, if it ended the episode, the episode's `remarks`."""
 
 
+def require_even(num_envs: int, workers: int) -> int:
+    """Each worker's share."""
+    if num_envs % workers:
+        raise TrimtabError(
+            f"num_envs ({num_envs}) must divide evenly among the {workers} workers. Set num_envs to a "
+            f"multiple of {workers}."
+        )
+    return num_envs // workers
+
+
 class Envs:
     """One worker's columns: `indices` of the run's `total`. `current` holds their latest observations.
 
@@ -31,6 +42,10 @@ class Envs:
 
     in_rounds: ClassVar[bool] = False
     """Whether `begin` and `advance` must be given every column."""
+    loops = False
+    """Whether `run` can take many rows without returning to Python."""
+    compute: Any = None
+    """In training, how the run's steps are compiled. It is set before `prepare`."""
 
     def __init__(self, task: Task, env: Any, seed: int, size: int, workers: int, worker: int) -> None:
         self.task, self.env, self.seed = task, env, seed
@@ -73,6 +88,13 @@ class Envs:
     def start(self) -> None:
         """Begin an episode in every column."""
         raise NotImplementedError
+
+    def open(self, rollout: Rollout) -> None:
+        """A rollout begins."""
+
+    def run(self, acting: Loop, rollout: Rollout, start: int, stop: int) -> bool:
+        """Act and `step` for these rows in one compiled loop; or do nothing, and return False."""
+        return False
 
     def step(self, rollout: Rollout, t: int) -> bool:
         """Take the actions of row t and fill in what follows from them. True if an episode ended."""

@@ -7,10 +7,12 @@ import gymnasium as gym
 from trimtab.envs.base import Envs
 from trimtab.envs.plain import PlainEnvs
 from trimtab.envs.task import Task
+from trimtab.envs.tensor import TensorEnvs
+from trimtab.envs.tensor_env import TensorEnv
 from trimtab.envs.vector import VectorEnvs
 from trimtab.errors import TrimtabError
 
-KINDS: dict[type, type[Envs]] = {gym.Env: PlainEnvs, gym.vector.VectorEnv: VectorEnvs}
+KINDS: dict[type, type[Envs]] = {gym.Env: PlainEnvs, gym.vector.VectorEnv: VectorEnvs, TensorEnv: TensorEnvs}
 
 
 def open_envs(
@@ -18,12 +20,14 @@ def open_envs(
 ) -> Envs:
     """A worker's share of `num_envs`, unless the environment has a size of its own.
 
-    With `batched`, a built-in id makes its batched form.
+    With `batched`, a built-in id makes its batched form, and a TensorEnv is not seen through its view.
     """
     env = task.make(max(num_envs // workers, 1) if batched else None)
     kind = next((envs for made, envs in KINDS.items() if isinstance(env, made)), None)
     if kind is None:
-        raise TrimtabError(f"The task should make a Gymnasium Env or VectorEnv, not {type(env).__name__}.")
+        raise TrimtabError(
+            f"The task should make a Gymnasium Env or VectorEnv, or a TensorEnv, not {type(env).__name__}."
+        )
     try:
         return kind(task, env, seed, num_envs, workers, worker)
     except BaseException:

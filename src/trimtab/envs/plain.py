@@ -9,7 +9,7 @@ import numpy as np
 
 from trimtab.data.rollout import Rollout
 from trimtab.envs import restoring
-from trimtab.envs.base import Envs, Opening, Outcome
+from trimtab.envs.base import Envs, Opening, Outcome, require_even
 from trimtab.envs.digests import digest
 from trimtab.envs.interface import Interface, Reader, episode_seed, layers_of, reset, unpack_step
 from trimtab.envs.orders import Order, carry_out, repeat, values_for
@@ -22,12 +22,7 @@ from trimtab.spaces.layout import Arrays
 
 class PlainEnvs(Envs):
     def __init__(self, task: Task, env: gym.Env, seed: int, num_envs: int, workers: int, worker: int) -> None:
-        if num_envs % workers:
-            raise TrimtabError(
-                f"num_envs ({num_envs}) must divide evenly among the {workers} workers. Set num_envs to a "
-                f"multiple of {workers}."
-            )
-        super().__init__(task, env, seed, num_envs // workers, workers, worker)
+        super().__init__(task, env, seed, require_even(num_envs, workers), workers, worker)
         self.envs = [env]
         self.scenarios = Shuffled(task.splits["train"], seed) if "train" in task.splits else None
         self.first_reset: tuple[Any, dict[str, Any]] | None = None

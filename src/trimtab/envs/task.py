@@ -13,6 +13,7 @@ from trimtab.envs import atari, making
 from trimtab.envs.digests import digest, fingerprint
 from trimtab.envs.scenarios import Head
 from trimtab.envs.simulator import SimulatorEnv
+from trimtab.envs.tensor_env import TensorEnv
 from trimtab.envs.wrapping import wrapped
 from trimtab.errors import TrimtabError, did_you_mean
 
@@ -149,6 +150,8 @@ class Task:
             env = making.make_env(self.make_env, **arguments)
             if batch and self.make_env.startswith("trimtab/") and not self.wrappers:
                 env = making.make_batched(self.make_env, batch, arguments)
+        if isinstance(env, TensorEnv) and (self.wrappers or not batch):
+            env = env.as_gymnasium()
         for wrapper in self.wrappers:
             env = wrapped(env, wrapper)
         if not hasattr(env, "unwrapped"):
@@ -162,8 +165,9 @@ class Task:
         return env
 
     def release(self, env: Any) -> None:
-        self._in_use.pop(id(env.unwrapped), None)
-        env.close()
+        if hasattr(env, "unwrapped"):
+            self._in_use.pop(id(env.unwrapped), None)
+            env.close()
 
 
 def as_task(

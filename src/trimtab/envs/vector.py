@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import iterate
 
+from trimtab.compute.cpu.program import Loop
 from trimtab.data.rollout import Rollout
 from trimtab.envs import atari, restoring
 from trimtab.envs.base import Envs, Opening, Outcome
@@ -51,7 +52,7 @@ class VectorEnvs(Envs):
         self.resetting = np.zeros(self.size, np.bool_)
         self.starts = 0
         # A built-in environment, neither wrapped nor overridden, needs no checks and no copies.
-        self.built_in = type(env).step is BatchedEnv.step
+        self.built_in = self.loops = type(env).step is BatchedEnv.step
         self.saves_itself = any(map(restoring.saves_itself, [env, *self.parts.layers[:1]]))
         self.stretches: list[dict[str, Any]] = []
         """The latest steps in two stretches, each with the state before it. A resume repeats them."""
@@ -199,6 +200,11 @@ class VectorEnvs(Envs):
             self._log(info, range(self.size))
         self.check(rollout.inputs, t + 1)
         return bool(finished)
+
+    def run(self, acting: Loop, rollout: Rollout, start: int, stop: int) -> bool:
+        self.env.play(acting, rollout, start, stop)
+        self.steps_taken += stop - start
+        return True
 
     def _step_built_in(self, rollout: Rollout, t: int) -> bool:
         terminated, truncated = rollout.terminated[t], rollout.truncated[t]

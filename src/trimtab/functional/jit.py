@@ -15,13 +15,18 @@ from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core import caching, compiler, serialize
+import numba.extending
+from llvmlite import ir
+from numba.core import caching, cgutils, compiler, serialize
 
-from trimtab.errors import TrimtabError
+from trimtab.errors import TrimtabError, notify
 from trimtab.storage import write_atomically
+from trimtab.waiting import waiting
 
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+# Numba's own annotation describes it as the compiler sees it, and not as kernels call it.
+intrinsic: Any = numba.extending.intrinsic
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -33,6 +38,13 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     dispatcher: Any = numba.njit(function, **_OPTIONS)
     if Path(function.__code__.co_filename).is_file():
         dispatcher._cache = _Cache(function)
+    compile_for_arguments = dispatcher._compile_for_args
+
+    def off_the_clock(*arguments: Any, **keywords: Any) -> Any:
+        with waiting():
+            return compile_for_arguments(*arguments, **keywords)
+
+    dispatcher._compile_for_args = off_the_clock
     return dispatcher
 
 
@@ -40,6 +52,19 @@ def subroutine(function: Callable[..., Any]) -> Callable[..., Any]:
     """A function that only kernels call. It compiles faster than a kernel."""
     options: dict[str, Any] = {**_OPTIONS, "no_cpython_wrapper": True}
     return numba.njit(function, **options)
+
+
+@intrinsic
+def run_row(typing_context: Any, entry: Any, row: Any) -> Any:
+    """In a kernel: run one row of a compiled step, given its `Loop.entry`. Returns its failure, or 0."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        (function, table), start = cgutils.unpack_tuple(builder, arguments[0]), arguments[1]
+        kind = ir.FunctionType(ir.IntType(32), [start.type] * 3)
+        stop = builder.add(start, start.type(1))
+        return builder.call(builder.inttoptr(function, kind.as_pointer()), [table, start, stop])
+
+    return numba.int32(numba.types.UniTuple(numba.int64, 2), numba.int64), generate
 
 
 def cache_folder() -> Path:
@@ -57,6 +82,7 @@ class _Cache(caching.NullCache):
         try:
             stored = self._path(sig, target_context.codegen()).read_bytes()
         except OSError:
+            _announce()
             return None
         checksum, code = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
         if hashlib.sha256(code).digest() != checksum:
@@ -82,6 +108,11 @@ class _Cache(caching.NullCache):
         return (
             cache_folder() / "numba" / f"{self._name}-{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}"
         )
+
+
+@functools.cache
+def _announce() -> None:
+    notify("Compiling trimtab's kernels, once for this machine. This takes some seconds.")
 
 
 @functools.cache

@@ -24,19 +24,16 @@ class Moments:
     @classmethod
     def of(cls, batch: ArrayLike) -> "Moments":
         """The moments of `batch` over its first axis."""
-        samples = np.array(batch, dtype=np.float64)
+        samples = np.asarray(batch, np.float64, order="C")
         if len(samples) == 0:
             return cls.empty(samples.shape[1:])
-        with np.errstate(invalid="ignore", over="ignore"):
-            mean = samples.mean(axis=0)
-            samples -= mean
-            m2 = np.einsum("i...,i...->...", samples, samples)
-        if not np.isfinite(m2).all():
+        mean, m2 = np.zeros(samples.shape[1:]), np.zeros(samples.shape[1:])
+        if not _measure(samples.reshape(len(samples), mean.size), mean.reshape(-1), m2.reshape(-1)):
             raise TrimtabError(
                 "Running statistics were given NaN, infinity or a value too large to square. "
                 "Check the environment's observations and rewards."
             )
-        return cls(len(samples), np.asarray(mean), np.asarray(m2))
+        return cls(len(samples), mean, m2)
 
     @property
     def variance(self) -> np.ndarray:
@@ -54,6 +51,23 @@ class Moments:
         mean = self.mean + shift * (other.count / count)
         m2 = self.m2 + other.m2 + shift**2 * (self.count * other.count / count)
         return Moments(count, np.asarray(mean), np.asarray(m2))
+
+
+@kernel
+def _measure(samples: np.ndarray, mean: np.ndarray, m2: np.ndarray) -> bool:
+    """True if all is finite."""
+    for row in samples:
+        for j in range(len(mean)):
+            mean[j] += row[j]
+    for j in range(len(mean)):
+        mean[j] /= len(samples)
+    for row in samples:
+        for j in range(len(mean)):
+            m2[j] += (row[j] - mean[j]) ** 2
+    finite = True
+    for value in m2:
+        finite &= value < np.inf
+    return finite
 
 
 def running_returns(rewards: np.ndarray, ended: np.ndarray, carry: np.ndarray, gamma: float) -> np.ndarray:

@@ -8,7 +8,8 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import nn
 
-from trimtab.collect.actor import Exploration, eager_reason
+from trimtab.collect.actor import Exploration
+from trimtab.compute.cpu.program import columns_of
 from trimtab.compute.optimizer import Adam, Target
 from trimtab.compute.schedules import Floats, Schedule
 from trimtab.compute.step import Step, Tensors
@@ -68,8 +69,9 @@ class Learner(nn.Module):
         self.floats.move_to(steps)
         for adam in self.find(Adam).values():
             adam.require_attached()
-            adam.refresh()
-        touched = any([step.refresh() for step in self._steps])  # noqa: C419 (each must be asked)
+        if touched := any([step.refresh() for step in self._steps]) or not self._steps:  # noqa: C419
+            for each in (*self.find(Adam).values(), *self._steps):  # The steps see Adam's new buffers.
+                each.refresh()
         touched, self._reopened = touched or self._reopened, False
         for part in self.find(Part).values():
             part.begin(iteration, touched)
@@ -131,10 +133,7 @@ class Learner(nn.Module):
         def gathering(inputs: Tensors) -> Tensors:
             return update(inputs.gathered() if isinstance(inputs, Batch) and "rows" in inputs else inputs)
 
-        reason = eager_reason(self.policy)
-        self._steps.append(
-            self.context.compute.step(name, gathering, self, training=True, eager_reason=reason)
-        )
+        self._steps.append(self.context.compute.step(name, gathering, self, training=True))
         return self._steps[-1]
 
     def scheduled(self, *names: str) -> Tensors:
@@ -142,7 +141,7 @@ class Learner(nn.Module):
         return {f"#{k}": torch.tensor(self.settings.at(k, self.steps), device=self.device) for k in names}
 
     def record(self, results: Tensors) -> None:
-        """Keep an update's scalars, keyed by metric name, to be logged at the iteration's end."""
+        """Keep an update's scalars, or those of `Step.over`, by metric name, to be logged at the end."""
         self._results.append(results)
 
     @property
@@ -151,8 +150,7 @@ class Learner(nn.Module):
 
     def end(self) -> None:
         results, self._results = self._results, []
-        for key in dict.fromkeys(key for result in results for key in result):
-            values = torch.stack([result[key] for result in results if key in result])
+        for key, values in columns_of(results).items():
             self.metrics.log_many(key, values)
             if (
                 key.endswith("gradient_norm")

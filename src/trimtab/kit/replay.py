@@ -57,19 +57,20 @@ class Replay(Part):
         self.priorities = Prioritized(settings.priority_alpha) if self.acts and settings.prioritized else None
         self.store = Store(ring, self.priorities or Uniform(), settings.gamma, getattr(settings, "n_step", 1))
         self.recorded = context.dataset and Recorded(context.dataset, policy, rewards, scale_rewards)
+        self._on_cpu = learner.device.type == "cpu"
         self.follow_settings()
 
         # The arrays are allocated once: what is written to them, `batch` holds.
         self.drawn = drawn = ring.allocate(size)
         lived = size if not self.recorded else (size + 1) // 2 * self.acts
         self._lived, self._recorded = drawn.map(lambda a: a[:lived]), drawn.map(lambda a: a[lived:])
-        self._noise = {name: np.zeros((size, policy.distribution.noise_size), np.float32) for name in noise}
+        self._noise = np.zeros((len(noise), size, policy.distribution.noise_size), np.float32)
         shared: Any = drawn.map(torch.from_numpy)
         self.batch = Batch.of(
             inputs=shared.observations,
             **shared.actions,
             weight=shared.weights,
-            **{name: torch.from_numpy(array) for name, array in self._noise.items()},
+            **{name: torch.from_numpy(array) for name, array in zip(noise, self._noise, strict=True)},
         )
         if rewards:
             self.batch = self.batch.replace(
@@ -103,7 +104,7 @@ class Replay(Part):
                 learner.steps += 1
             return
         made = self._updates_due()
-        learner.steps += self.store.add(
+        vars(learner)["steps"] += self.store.add(  # A Module's own __setattr__ is slow.
             rollout.inputs, rollout.finals, {"sample": rollout.samples}, rollout.rewards,
             rollout.terminated, rollout.truncated, rollout.valid, start, stop,
         )  # fmt: skip
@@ -132,9 +133,9 @@ class Replay(Part):
             self.store.sample(learner.rng, self._lived)
         if self.recorded:
             self.recorded.sample(learner.rng, self._recorded, learner.settings.gamma)
-        for noise in self._noise.values():
-            learner.rng.standard_normal(dtype=np.float32, out=noise)
-        if learner.device.type == "cpu":
+        if len(self._noise):
+            learner.rng.standard_normal(dtype=np.float32, out=self._noise)
+        if self._on_cpu:
             return self.batch
         return Batch({name: tensor.to(learner.device) for name, tensor in self.batch.items()})
 

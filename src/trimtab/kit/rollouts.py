@@ -1,21 +1,45 @@
 """What an on-policy learner does with each rollout: scaled rewards, values, and minibatches."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from trimtab.compute.step import Tensors, tensors_over
 from trimtab.data.batch import Batch
 from trimtab.data.rollout import Rollout
 from trimtab.functional.estimators import gae
+from trimtab.functional.jit import kernel
 from trimtab.functional.moments import Moments, running_returns
 from trimtab.kit.learner import Learner, Part
 from trimtab.policies.policy import MEMORY
 from trimtab.policies.transforms import Statistics
 from trimtab.spaces.layout import Arrays
 
-VALUE_CHUNK = 1024
+# Rows at a time: few enough for their activations to stay in the processor's cache.
+VALUE_CHUNK, IMAGE_CHUNK = 128, 16
+
+
+@functools.lru_cache(4)
+def _sequences(steps: int, envs: int, length: int) -> np.ndarray:
+    numbers = np.full((-(-steps // length) * length, envs), -1)
+    numbers[:steps] = np.arange(steps * envs).reshape(steps, envs)
+    return numbers.reshape(-1, length, envs).transpose(0, 2, 1).reshape(-1, length)
+
+
+@kernel
+def _unexplained(values: np.ndarray, targets: np.ndarray, valid: np.ndarray) -> float:
+    """The variance of the errors over that of the targets."""
+    count = mean = mean_error = spread = errors = 0.0
+    for i in range(len(values)):
+        count += valid[i]
+        mean, mean_error = mean + valid[i] * targets[i], mean_error + valid[i] * (targets[i] - values[i])
+    for i in range(len(values)):
+        spread += valid[i] * (targets[i] - mean / count) ** 2
+        errors += valid[i] * (targets[i] - values[i] - mean_error / count) ** 2
+    return errors / spread
 
 
 class Rollouts(Part):
@@ -28,6 +52,11 @@ class Rollouts(Part):
         self.returns = Statistics(())
         self.register_buffer("discounted", torch.zeros(learner.context.num_envs, dtype=torch.float64))
         self.faster_values: Callable[[Arrays], np.ndarray] | None = None
+        self._values = learner.context.compute.step("values", self._value, learner.policy, training=False)
+
+    def begin(self, iteration: int, touched: bool) -> None:
+        if touched:
+            self._values.refresh()
 
     def episodes_cut(self, envs: Sequence[int]) -> None:
         self.discounted[list(envs)] = 0
@@ -40,8 +69,7 @@ class Rollouts(Part):
         carry = self.discounted.cpu().numpy()
         returns = running_returns(rollout.rewards, rollout.ended, carry, self.learner.settings.gamma)
         self.discounted.copy_(torch.from_numpy(carry))
-        self.returns.add(Moments.of(returns[rollout.valid]))
-        moments = self.returns.moments
+        moments = self.returns.add(Moments.of(returns[rollout.valid]))
         # Returns that have never varied have no spread to go by, so their size stands in for it.
         scale = max(float(moments.variance) ** 0.5, 0.01 * abs(float(moments.mean)), 1e-8)
         self.learner.policy.reward_scale = scale
@@ -49,32 +77,36 @@ class Rollouts(Part):
 
     def state_values(self, inputs: Arrays) -> np.ndarray:
         """The critic's value for each row."""
-        policy = self.learner.policy.eval()
-        values = np.empty(len(inputs[next(iter(policy.input_spaces))]), np.float32)
-        with torch.no_grad():
-            for start in range(0, len(values), VALUE_CHUNK):
-                rows = slice(start, start + VALUE_CHUNK)
-                chunk = {
-                    name: torch.from_numpy(inputs[name][rows]).to(self.learner.device)
-                    for name in policy.input_spaces
-                }
-                values[rows] = (
-                    policy.network.values(policy.transforms(chunk), chunk.get(MEMORY)).cpu().numpy()
-                )
-        return values
+        policy, found = self.learner.policy, []
+        tensors = tensors_over({name: np.ascontiguousarray(inputs[name]) for name in policy.input_spaces})
+        count, size = len(next(iter(tensors.values()))), IMAGE_CHUNK if policy.convolutional else VALUE_CHUNK
+        if whole := count - count % size:
+            chunks = {name: rows[:whole].unflatten(0, (-1, size)) for name, rows in tensors.items()}
+            found.append(self._values.over({}, **chunks)["values"].cpu().numpy().ravel())
+        if whole < count:
+            rest = np.minimum(np.arange(whole, whole + size), count - 1)
+            last = {name: torch.from_numpy(inputs[name][rest]).to(policy.device) for name in tensors}
+            found.append(self._values(last)["values"].cpu().numpy()[: count - whole])
+        return np.concatenate([np.zeros(0, np.float32), *found])
+
+    def _value(self, inputs: Tensors) -> Tensors:
+        policy = self.learner.policy
+        return {"values": policy.network.values(policy.transforms(inputs), inputs.get(MEMORY)).float()}
 
     def values(self, rollout: Rollout) -> tuple[np.ndarray, np.ndarray]:
         """[T, N] each: the value of every step's observation, and of the one it really led to."""
-        cut = rollout.truncated
+        cut, names, value = (
+            rollout.truncated,
+            self.learner.policy.input_spaces,
+            self.faster_values or self.state_values,
+        )
         rows = {
-            name: np.concatenate([array.reshape(-1, *array.shape[2:]), rollout.finals[name][cut]])
-            for name, array in rollout.inputs.items()
-            if name in self.learner.policy.input_spaces
+            name: rollout.inputs[name].reshape(cut.size + cut.shape[1], *names[name].shape) for name in names
         }
-        every, finals = np.split((self.faster_values or self.state_values)(rows), [cut.size + cut.shape[1]])
-        every = every.reshape(-1, cut.shape[1])
+        every = value(rows).reshape(-1, cut.shape[1])
         next_values = every[1:].copy()
-        next_values[cut] = finals
+        if cut.any():
+            next_values[cut] = value({name: rollout.finals[name][cut] for name in names})
         return every[:-1], next_values
 
     def advantages(self, rollout: Rollout, lam: float) -> tuple[np.ndarray, np.ndarray]:
@@ -89,9 +121,8 @@ class Rollouts(Part):
         return advantages, targets
 
     def log_explained_variance(self, values: np.ndarray, targets: np.ndarray, rollout: Rollout) -> None:
-        values, targets = values[rollout.valid], targets[rollout.valid]
-        if targets.size and (spread := targets.var()) > 0:
-            self.learner.metrics.log("train/explained_variance", float(1 - (targets - values).var() / spread))
+        if (unexplained := _unexplained(values.ravel(), targets.ravel(), rollout.valid.ravel())) < np.inf:
+            self.learner.metrics.log("train/explained_variance", 1 - unexplained)
 
     def batch(self, rollout: Rollout, rows: Tensor | None = None, **columns: np.ndarray) -> Batch:
         """The rollout, with further columns [T, N, ...]. An update sees the `rows` of it: by default, all."""
@@ -108,13 +139,10 @@ class Rollouts(Part):
 
     def minibatches(self, shape: tuple[int, ...], size: int | None = None) -> Tensor:
         """One epoch's row numbers, [minibatches, sequence length, sequences]; -1 pads."""
-        steps, envs = shape
-        length = min(self.learner.settings.sequence_length, steps) if self.learner.policy.recurrent else 1
-        numbers = np.full((-(-steps // length) * length, envs), -1)
-        numbers[:steps] = np.arange(steps * envs).reshape(steps, envs)
-        sequences = numbers.reshape(-1, length, envs).transpose(0, 2, 1).reshape(-1, length)
+        length = min(self.learner.settings.sequence_length, shape[0]) if self.learner.policy.recurrent else 1
+        sequences = _sequences(*shape, length)
         count = len(sequences) if size is None else min(max(size // length, 1), len(sequences))
         padding = np.full((-len(sequences) % count, length), -1)
-        shuffled = np.concatenate([sequences[self.learner.rng.permutation(len(sequences))], padding])
+        shuffled = np.concatenate([sequences.take(self.learner.rng.permutation(len(sequences)), 0), padding])
         batches = np.ascontiguousarray(shuffled.reshape(-1, count, length).transpose(0, 2, 1))
         return torch.from_numpy(batches).to(self.learner.device)

@@ -4,13 +4,13 @@ import logging
 import math
 import os
 import sys
-import time
 from collections import deque
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
 from trimtab.errors import logger
+from trimtab.waiting import clock
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -32,9 +32,8 @@ class ConsoleWriter:
 
     def _begin(self, steps: int, total: int | None) -> None:
         self._steps, self._total = steps, total
-        self._shown_at = time.monotonic()
+        self._shown_at = clock()
         self._unshown = False
-        # Speed is taken over the latest rows, so that time spent compiling soon drops out of it.
         self._recent = deque([(self._shown_at, steps)], maxlen=50)
 
     def start(self, steps_done: int, total_steps: int | None) -> None:
@@ -44,7 +43,7 @@ class ConsoleWriter:
             self._go_live()
 
     def write(self, row: Mapping[str, float]) -> None:
-        now = time.monotonic()
+        now = clock()
         self._steps = int(row.get("steps", self._steps))
         self._returns |= {key: row[key] for key in _RETURNS if key in row}
         self._recent.append((now, self._steps))
@@ -60,7 +59,7 @@ class ConsoleWriter:
         self._live = None
 
     def _show(self, running: bool) -> None:
-        self._shown_at, self._unshown = time.monotonic(), False
+        self._shown_at, self._unshown = clock(), False
         with suppress(OSError):  # A closed pipe or terminal is no reason to lose a run.
             if self._live:
                 self._live.update(self._with_bar(self._line(running)), refresh=True)

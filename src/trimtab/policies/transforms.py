@@ -117,15 +117,16 @@ class Statistics(nn.Module):
 
     @property
     def moments(self) -> Moments:
-        return Moments(int(self.count), self.mean.cpu().numpy().copy(), self.m2.cpu().numpy().copy())
+        return Moments(int(self.count), self.mean.numpy(force=True).copy(), self.m2.numpy(force=True).copy())
 
-    def add(self, new: Moments) -> None:
+    def add(self, new: Moments) -> Moments:
+        """Returns the total."""
+        total = self.moments.merge(new)
         if new.count:
-            total = self.moments.merge(new)
-            self.count.fill_(total.count)
-            self.mean.copy_(torch.as_tensor(total.mean))
-            self.m2.copy_(torch.as_tensor(total.m2))
-            self.inverse_std.copy_(torch.as_tensor((total.variance + 1e-8) ** -0.5))
+            values = total.count, total.mean, total.m2, (total.variance + 1e-8) ** -0.5
+            for buffer, value in zip(self._buffers.values(), values, strict=True):
+                buffer.copy_(torch.from_numpy(np.asarray(value)))  # type: ignore[union-attr]
+        return total
 
 
 class Normalize(Transform):

@@ -1,4 +1,4 @@
-"""The ring's bookkeeping. Kernels work out where things go; NumPy then moves leaves of any dtype.
+"""The ring's bookkeeping. Kernels work out where things go; a Mover then moves leaves of any dtype.
 
 `marks` has a row for each slot. AGE counts the steps before this one in its episode. FINAL is 0 while the
 episode goes on, and else the pool row of its last observation.
@@ -29,7 +29,8 @@ def link(
 ) -> tuple[int, int, int]:
     """Append steps, evicting the oldest. Returns how many were added, end an episode, and open one.
 
-    For each step `moves` gets: its index, its place in the rollout, its slot, the next slot, its pool row.
+    For each step `moves` gets: its index, its place in the rollout, its slot, the next slot, its pool row,
+    and its successor's place in the rollout.
     """
     num_envs, slots = len(counts), len(marks)
     steps = ends = openings = 0
@@ -54,6 +55,7 @@ def link(
             moves[2, steps] = slot
             moves[3, steps] = (index + num_envs) % slots
             moves[4, steps] = marks[slot, FINAL]
+            moves[5, steps] = (t + 1) * num_envs + env
             steps += 1
             ends += ended
             openings += opens

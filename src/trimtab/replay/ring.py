@@ -8,6 +8,7 @@ their own. Of a stack of frames only the newest is stored; the others are those 
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from operator import is_
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,6 +17,7 @@ import numpy as np
 from trimtab.errors import TrimtabError
 from trimtab.replay import kernels, memory
 from trimtab.replay.kernels import AGE, FINAL, TRUNCATED
+from trimtab.replay.mover import Mover
 from trimtab.spaces.layout import Arrays
 
 
@@ -98,7 +100,10 @@ class Ring:
         self.counts = np.zeros(num_envs, np.int64)  # Steps ever added, by environment.
         self._free = memory.allocate((self.slots + 2,), np.int32, folder)
         self._pool_rows = 0
-        self._moves = np.empty((5, 0), np.int64)
+        self._moves = np.empty((6, 0), np.int64)
+        # Each is kept with the arrays that it was made for, as a trainer passes the same ones every time.
+        self._adding: Any = [], None
+        self._gathering: Any = [], None
 
     def _column(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
         return memory.allocate((self.slots, *shape), dtype, self.folder)
@@ -142,18 +147,24 @@ class Ring:
         next call overwrites.
         """
         if self._moves.shape[1] < (most := (stop - start) * self.num_envs):
-            self._moves = np.empty((5, most), np.int64)
+            self._moves = np.empty((6, most), np.int64)
         steps, ends, openings = kernels.link(
             self.marks, self.rewards, self.counts, self._free, self.steps_per_env, self._moves,
             rewards, terminated, truncated, valid, start, stop,
         )  # fmt: skip
-        indices, sources, slots = self._moves[0, :steps], self._moves[1, :steps], self._moves[2, :steps]
-        for name, column in self.actions.items():
-            column[slots] = _rows(actions[name]).take(sources, 0)
-        # The slot after an episode's end gets the next episode's first frame, or is overwritten by it below.
-        following, successors = self._moves[3, :steps], sources + self.num_envs
-        for name, column in self.frames.items():
-            column[following] = self._newest(name, inputs[name])[successors]
+        arrays = [self._moves, *inputs.values(), *actions.values()]
+        if not _same(arrays, self._adding[0]):
+            moves = [(column, 2, _rows(actions[name]), 1) for name, column in self.actions.items()]
+            # The slot after an episode's end gets the next episode's first frame, or is overwritten below.
+            moves += [
+                (column, 3, self._newest(name, inputs[name]), 5) for name, column in self.frames.items()
+            ]
+            mover = Mover(self._moves, moves)
+            self._adding = (arrays if all(array.flags.c_contiguous for array in arrays) else []), mover
+        self._adding[1](steps)
+        indices = self._moves[0, :steps]
+        if openings or ends:
+            sources, slots = self._moves[1:3, :steps]
         if openings:
             opening = self.marks[slots, AGE] == 0
             for name, column in self.frames.items():
@@ -243,26 +254,30 @@ class Ring:
 
     def gather(self, batch: Transitions, gamma: float, n_step: int = 1) -> None:
         """Fill the batch with the transitions that start at `batch.indices`."""
-        found = np.empty((5, len(batch.indices)), np.int64)
+        arrays = [*batch.observations.values(), *batch.next_observations.values(), *batch.actions.values()]
+        if not _same(arrays, self._gathering[0]):
+            places = np.tile(np.arange(len(batch.indices)), (6, 1))
+            moves = [(batch.actions[name], 5, column, 0) for name, column in self.actions.items()]
+            for name in self.frames.keys() - self.stacks.keys():
+                moves += [(batch.observations[name], 5, self.frames[name], 0)]
+                moves += [(batch.next_observations[name], 5, self.frames[name], 1)]
+            self._gathering = arrays, Mover(places, moves)
+        found = self._gathering[1].places
         ends = kernels.follow(
             self.marks, self.rewards, self.counts, batch.indices, gamma, n_step,
             found, batch.rewards, batch.discounts, batch.terminated, batch.truncated,
         )  # fmt: skip
-        slots, following = found[0], found[1]
-        # With any mode but "raise", `take` writes straight into its output.
-        for name, column in self.actions.items():
-            column.take(slots, 0, batch.actions[name], "clip")
-        for name, column in self.frames.items():
+        self._gathering[1](len(batch.indices))
+        for name, depth in self.stacks.items():
+            # With any mode but "raise", `take` writes straight into its output.
+            column = self.frames[name]
+            column.take(self._stack(batch.indices, 0, depth), 0, batch.observations[name], "clip")
+            column.take(self._stack(batch.indices, found[2], depth), 0, batch.next_observations[name], "clip")
+        for name, pool in self.finals.items() if ends else ():
             successors = batch.next_observations[name]
-            if depth := self.stacks.get(name):
-                column.take(self._stack(batch.indices, 0, depth), 0, batch.observations[name], "clip")
-                column.take(self._stack(batch.indices, found[2], depth), 0, successors, "clip")
-                successors = successors[:, -1]
-            else:
-                column.take(slots, 0, batch.observations[name], "clip")
-                column.take(following, 0, successors, "clip")
-            if ends:
-                successors[found[3, :ends]] = self.finals[name].take(found[4, :ends], 0)
+            (successors[:, -1] if name in self.stacks else successors)[found[3, :ends]] = pool[
+                found[4, :ends]
+            ]
 
     def _stack(self, indices: np.ndarray, ahead: np.ndarray | int, depth: int) -> np.ndarray:
         """The slots [B, depth] of the frames seen `ahead` steps after each index, oldest first."""
@@ -271,6 +286,10 @@ class Ring:
         earliest = np.where(opened == 0, -depth, opened)
         frames = np.maximum((steps + ahead)[:, None] + np.arange(1 - depth, 1), earliest[:, None])
         return (frames * self.num_envs + envs[:, None]) % self.slots
+
+
+def _same(arrays: list[np.ndarray], others: list[np.ndarray]) -> bool:
+    return len(arrays) == len(others) and all(map(is_, arrays, others))
 
 
 def _rows(array: np.ndarray) -> np.ndarray:

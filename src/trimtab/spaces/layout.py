@@ -125,9 +125,9 @@ class Layout:
         fields = {}
         for name, leaf in self.leaves.items():
             if leaf.numeric:
-                fields[name] = self._as_array(leaf, self._part(leaf, value), batch_shape)
+                fields[name] = self._as_array(leaf, self.part(leaf, value), batch_shape)
             elif not numeric_only:
-                fields[name] = self._part(leaf, value)
+                fields[name] = self.part(leaf, value)
         return fields
 
     def batch_shape(self, value: Any) -> tuple[int, ...]:
@@ -138,12 +138,12 @@ class Layout:
 
     def batch_size(self, batch: Any) -> int:
         leaf = next(leaf for leaf in self.leaves.values() if leaf.numeric)
-        shape = np.shape(self._part(leaf, batch))
+        shape = np.shape(self.part(leaf, batch))
         if len(shape) != len(leaf.shape) + 1:
             raise TrimtabError(f"{self.describe(leaf.name)} has shape {shape}, not a batch of {leaf.shape}.")
         return shape[0]
 
-    def _part(self, leaf: Leaf, value: Any) -> Any:
+    def part(self, leaf: Leaf, value: Any) -> Any:
         try:
             for key in leaf.path:
                 value = value[key]

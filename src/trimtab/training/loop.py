@@ -3,7 +3,6 @@
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
-from time import perf_counter
 from typing import Any
 
 from trimtab.compute.step import Compute
@@ -22,6 +21,7 @@ from trimtab.training.changing import build
 from trimtab.training.config import RunConfig
 from trimtab.training.fine_tuning import learn_gently, start_from
 from trimtab.training.sources import Acting, Source
+from trimtab.waiting import clock
 
 
 class Training:
@@ -110,14 +110,14 @@ class Training:
         learner.begin(source.steps, iteration)
         eased = source.eased(source.steps)
         learn = learner.learn if eased == 1 else partial(learn_gently, learner, eased**2)
-        started = perf_counter()
+        started = clock()
         with closing(source.iteration(iteration)) as rows:
             for rollout, start, stop in rows:
-                began = perf_counter()
+                began = clock()
                 learn(rollout, start, stop)
-                learning += perf_counter() - began
+                learning += clock() - began
         if source.rollout:
-            self.metrics.log("time/collect", perf_counter() - started - learning, "sum")
+            self.metrics.log("time/collect", clock() - started - learning, "sum")
         self.metrics.log("time/learn", learning, "sum")
         learner.end()
         source.merge()

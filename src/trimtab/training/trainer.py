@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from time import perf_counter
 from typing import Any, Literal, Self
 
 import torch
@@ -38,6 +37,7 @@ from trimtab.training.outputs import Outputs
 from trimtab.training.run_folder import RunFolder, usable_device
 from trimtab.training.script import Script
 from trimtab.training.sources import Acting
+from trimtab.waiting import clock
 
 
 class Trainer:
@@ -313,7 +313,7 @@ class Trainer:
         return tried >= self.config.fast_dev_run and self._training.learner.has_updated
 
     def _iterate(self) -> None:
-        began, steps_before = perf_counter(), self.steps
+        began, steps_before = clock(), self.steps
         with self._scope("iteration", self.iteration + 1):
             self._call("on_iteration_start")
             with self._in_stage("train", "train"):
@@ -324,7 +324,7 @@ class Trainer:
             if self.config.validate_every and self.iteration % self.config.validate_every == 0:
                 self._validate()
             self._call("on_iteration_end")
-        seconds = perf_counter() - began
+        seconds = clock() - began
         self._progress.seconds += seconds
         self.metrics.log("time/steps_per_second", (self.steps - steps_before) / seconds, "last")
         counters = {name: getattr(self, name) for name in ("steps", "iteration", "episodes", "seconds")}

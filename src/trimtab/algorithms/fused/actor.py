@@ -11,6 +11,7 @@ from trimtab.algorithms.fused.matmul import view
 from trimtab.algorithms.fused.mlp import CHUNK, INPUTS, WIDTH, forward
 from trimtab.algorithms.fused.packing import Packed, covers
 from trimtab.collect.actor import Exploration, TorchActor
+from trimtab.compute.cpu.program import Loop
 from trimtab.compute.step import Compute, Tensors
 from trimtab.data.rollout import Rollout
 from trimtab.envs.masks import MASK
@@ -39,9 +40,8 @@ class FusedActor(TorchActor):
         if self.touched or not self.chosen:
             covered = not (self.explores or self.step.rewired) and covers(self.policy)
             self.packed = Packed(self.policy) if covered else None
-            for buffer, source in self.sources:
-                buffer[...] = source[0]
-            if not self.step.gives_way_to(self._act_on_tensors if self.packed else None, self.tensors):
+            first = {name: rows[0] for name, rows in self.rows.rows.items()}
+            if not self.step.gives_way_to(self._act_on_tensors if self.packed else None, first):
                 self.packed = None
             self.chosen = True
         if self.packed:
@@ -54,6 +54,9 @@ class FusedActor(TorchActor):
         else:
             super().act(t)
 
+    def loop(self, t: int) -> Loop | None:
+        return None if self.packed else super().loop(t)
+
     def _act_on_tensors(self, inputs: Tensors) -> Tensors:
         """The same as `TorchActor._act`."""
         arrays = {name: tensor.numpy()[None] for name, tensor in inputs.items()}
@@ -62,7 +65,7 @@ class FusedActor(TorchActor):
         results = {
             "#outputs": np.zeros((*size, distribution.output_size), np.float32),
             "#samples": np.zeros((*size, distribution.sample_size), np.float32),
-            name: np.zeros((*size, *leaf.shape)),
+            name: np.zeros((*size, *leaf.shape), leaf.dtype),
         }
         self._bind(arrays, arrays["#noise"], *results.values())(0)
         return {name: torch.from_numpy(array[0]) for name, array in results.items()}

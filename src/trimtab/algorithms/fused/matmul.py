@@ -9,14 +9,12 @@ from typing import Any
 import numba
 import numpy as np
 from llvmlite import ir
-from numba import extending, types
+from numba import types
 from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 
-from trimtab.functional.jit import subroutine
+from trimtab.functional.jit import intrinsic, subroutine
 
-# Numba's own annotations describe these as the compiler sees them, and not as kernels call them.
-intrinsic: Any = extending.intrinsic
 config: Any = numba.config
 
 # Matrices are padded to multiples of these.

@@ -105,7 +105,7 @@ class Kernel(Part):
             self._encoded(inputs),
             inputs[MASK].numpy() if MASK in inputs else np.ones(batch.acted.shape, np.bool_),
             samples=batch.sample.numpy(),
-            log_probs=batch.log_prob.numpy(),
+            log_probs=self.learner.policy.distribution.log_prob(batch.acted, batch.sample).numpy(),
             advantages=batch.advantage.numpy(),
             targets=batch.target.numpy(),
             normalize_advantages=self.learner.settings.normalize_advantages,

@@ -1,5 +1,6 @@
 """What the built-in environments share: time limits, resets, random streams and saved state."""
 
+import functools
 import secrets
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -9,8 +10,10 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from trimtab.compute.cpu.program import Loop
+from trimtab.data.rollout import Rollout
 from trimtab.errors import TrimtabError
-from trimtab.functional.jit import kernel
+from trimtab.functional.jit import kernel, run_row
 
 
 class BatchedEnv(VectorEnv):
@@ -104,6 +107,14 @@ class BatchedEnv(VectorEnv):
         self.observe(self.state, observations)
         return any_ended
 
+    def play(self, acting: Loop, rollout: Rollout, start: int, stop: int) -> None:
+        """Act and `step_into` for these rows, in one kernel."""
+        columns = rollout.actions["action"], rollout.inputs["observation"], rollout.finals["observation"]
+        own = self.state, self._elapsed, self._streams, self.start_spread, self._limit
+        ends = rollout.rewards, rollout.terminated, rollout.truncated
+        if failure := _player(type(self))(acting.entry, start, stop, *own, *columns, *ends):
+            acting.program.fail(failure)
+
     def state_dict(self) -> dict[str, np.ndarray]:
         return {name: array.copy() for name, array in self._saved().items()}
 
@@ -115,6 +126,31 @@ class BatchedEnv(VectorEnv):
 
     def _saved(self) -> dict[str, np.ndarray]:
         return {"state": self.state, "elapsed": self._elapsed, "streams": self._streams}
+
+
+@functools.cache
+def _player(kind: type[BatchedEnv]) -> Callable[..., int]:
+    move, observe = kind.move, kind.observe
+
+    def play(acting: tuple[int, int], start: int, stop: int, *arrays: Any) -> int:
+        state, elapsed, streams, spread, limit, actions, observations, finals, rewards, ends, cuts = arrays
+        failure = 0
+        for t in range(start, stop):
+            failure = run_row(acting, t)
+            if failure:
+                break
+            move(state, actions[t], rewards[t], ends[t])
+            if _count_step(elapsed, limit, ends[t], cuts[t]):
+                observe(state, finals[t])
+                _restart(state, elapsed, streams, spread, ends[t])
+                for n in range(len(state)):
+                    cuts[t, n] &= not ends[t, n]
+                _restart(state, elapsed, streams, spread, cuts[t])
+            observe(state, observations[t + 1])
+        return failure
+
+    play.__qualname__ = f"play.{move.__qualname__}.{observe.__qualname__}"  # The cache goes by this name.
+    return kernel(play)
 
 
 @kernel

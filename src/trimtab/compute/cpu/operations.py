@@ -1,0 +1,261 @@
+"""PyTorch's operations as statements. One that is missing here is left to PyTorch, which is slower."""
+
+import math
+import string
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from trimtab.compute.cpu.memory import TYPES, Access, Assignment, Call, Statement, View
+
+Statements = Iterator[Statement]
+
+# Names are those of each operation's schema. T is the type that it computes in; prelude.h has the functions.
+_FORMULAS = {
+    "add": "{self} + {alpha} * {other}",
+    "sub": "{self} - {alpha} * {other}",
+    "rsub": "{other} - {alpha} * {self}",
+    "mul": "{self} * {other}",
+    "div": "{self} / {other}",
+    "div floor": "floor_divide({self}, {other})",
+    "neg": "-{self}",
+    "reciprocal": "T(1) / {self}",
+    "rsqrt": "T(1) / std::sqrt({self})",
+    "pow": "power({self}, {exponent})",
+    "sign": "({self} > 0) - ({self} < 0)",
+    "sgn": "({self} > 0) - ({self} < 0)",
+    "round": "std::nearbyint({self})",
+    "atan2": "std::atan2({self}, {other})",
+    "addcmul": "{self} + {value} * {tensor1} * {tensor2}",
+    "addcdiv": "{self} + {value} * {tensor1} / {tensor2}",
+    "lerp": "between({self}, {end}, {weight})",
+    "clamp": "minimum(maximum({self}, {min}), {max})",
+    "clamp_min": "maximum({self}, {min})",
+    "clamp_max": "minimum({self}, {max})",
+    "where": "choose({condition}, {self}, {other})",
+    "masked_fill": "choose({mask}, {value}, {self})",
+    "bitwise_and": "{self} & {other}",
+    "bitwise_or": "{self} | {other}",
+    "bitwise_xor": "{self} ^ {other}",
+    "bitwise_not": "inverted({self})",
+    "__rshift__": "{other} < T(8 * sizeof(T)) ? {self} >> {other} : -T({self} < 0)",
+    "logical_and": "{self} & {other}",
+    "logical_or": "{self} | {other}",
+    "logical_not": "!{self}",
+    "relu": "{self} < 0 ? T(0) : {self}",
+    "threshold_backward": "{self} <= {threshold} ? T(0) : {grad_output}",
+    "leaky_relu": "{self} > 0 ? {self} : {self} * {negative_slope}",
+    "leaky_relu_backward": "{self} > 0 ? {grad_output} : {grad_output} * {negative_slope}",
+    "tanh_backward": "{grad_output} * (1 - {output} * {output})",
+    "sigmoid_backward": "{grad_output} * (1 - {output}) * {output}",
+    "silu": "{self} * sigmoid({self})",
+    "silu_backward": "{grad_output} * sigmoid({self}) * (1 + {self} * (1 - sigmoid({self})))",
+    "softplus": "choose({self} * {beta} > {threshold}, {self}, "
+    "log_of_one_plus(exponential({self} * {beta})) / {beta})",
+    "softplus_backward": "{grad_output} * "
+    "choose({self} * {beta} > {threshold}, T(1), sigmoid({self} * {beta}))",
+    "exp": "exponential({self})",
+    "log": "logarithm({self})",
+    "log1p": "log_of_one_plus({self})",
+    "tanh": "hyperbolic_tangent({self})",
+    "sigmoid": "sigmoid({self})",
+    "copy": "{src}",
+    "fill": "{value}",
+    "scalar_tensor": "{s}",
+    **dict.fromkeys(["clone", "_to_copy"], "{self}"),
+    **dict.fromkeys(["zero", "zeros", "zeros_like", "new_zeros"], "0"),
+    **dict.fromkeys(["ones", "ones_like", "new_ones"], "1"),
+    **dict.fromkeys(["full", "full_like", "new_full"], "{fill_value}"),
+    **{name: f"{name}({{self}}, {{other}})" for name in ["minimum", "maximum", "floor_divide"]},
+    "remainder": "modulo({self}, {other})",
+    "abs": "magnitude({self})",
+}
+_FLOAT_ONLY = "sqrt expm1 sin cos tan asin acos atan sinh cosh atanh erf erfc floor ceil trunc"
+_FORMULAS |= {name: f"std::{name}({{self}})" for name in _FLOAT_ONLY.split()}
+_SIGNS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_COMPARISONS = {name: f"{{self}} {sign} {{other}}" for name, sign in _SIGNS.items()}
+_COMPARISONS["isnan"] = "{self} != {self}"
+_FOLDS = {"sum": "total", "mean": "total", "amax": "largest", "amin": "smallest", "any": "largest"}
+_FOLDS |= {
+    "max": "largest",
+    "min": "smallest",
+    "all": "smallest",
+    "argmax": "place_of_largest",
+    "linalg_vector_norm": "total_of_squares",
+}
+
+
+def statements_of(name: str, arguments: dict[str, Any], out: View) -> list[Statement] | None:
+    """What computes `out`, or None if this file does not know how."""
+    key = " ".join([name, *(value for value in arguments.values() if isinstance(value, str))])
+    if key in _FORMULAS or key in _COMPARISONS:
+        found = _elementwise(key, arguments, out)
+    elif name in _FOLDS:
+        found = _fold(name, arguments, out)
+    else:
+        found = _OTHERS[key](arguments, out) if key in _OTHERS else iter(())
+    return list(found) or None
+
+
+def _literal(number: Any) -> str:
+    if isinstance(number, float) and not math.isfinite(number):
+        return "NAN" if math.isnan(number) else "INFINITY" if number > 0 else "-INFINITY"
+    return repr(number) if isinstance(number, float) else f"int64_t({int(number) % 2**64}ULL)"
+
+
+def _elementwise(key: str, arguments: dict[str, Any], out: View) -> Statements:
+    if key == "clamp" and None in (arguments["min"], arguments["max"]):
+        key = "clamp_min" if arguments["max"] is None else "clamp_max"
+    if key == "pow" and arguments["exponent"] == 0.5:
+        key = "sqrt"
+    formula, dtype = _FORMULAS.get(key) or _COMPARISONS[key], out.dtype
+    if key in _COMPARISONS:
+        sides = arguments["self"], arguments.get("other", False)
+        stand_ins = [
+            torch.empty((0,) * len(s.shape), dtype=s.dtype) if isinstance(s, View) else s for s in sides
+        ]
+        dtype = torch.result_type(*stand_ins)
+    inexact = key in ("pow", "round", *_FLOAT_ONLY.split())
+    if "decimals" in arguments or (inexact and not dtype.is_floating_point):
+        return
+    operands: list[View] = []
+    terms = {}
+    for name in dict.fromkeys(field for _, field, _, _ in string.Formatter().parse(formula) if field):
+        value = arguments[name]
+        term = f"{{{len(operands)}}}" if isinstance(value, View) else _literal(value)
+        operands += [value] * isinstance(value, View)
+        terms[name] = term if name in ("condition", "mask") else f"{TYPES[dtype]}({term})"
+    yield Assignment(out, formula.replace("T", TYPES[dtype]).format(**terms), operands)
+
+
+def _fold(name: str, arguments: dict[str, Any], out: View) -> Statements:
+    source: View = arguments["self"]
+    rank, dim, kind = len(source.shape), arguments.get("dim"), TYPES[out.dtype]
+    axes = sorted({axis % max(rank, 1) for axis in ([dim] if isinstance(dim, int) else dim or range(rank))})
+    if 0 in source.shape or arguments.get("ord", 2) != 2 or (name == "argmax" and len(axes) != 1):
+        return
+    if "other" in arguments:
+        return
+    if name in ("any", "all") and (source.dtype != torch.bool or dim == []):
+        return
+    kept = [axis for axis in range(rank) if axis not in axes]
+    out = out.axes(kept) if len(out.shape) == rank else out
+    count = math.prod(source.shape) // math.prod(out.shape)
+    # The axis that is densest in memory goes first, and those that it leaves wait in a temporary.
+    axes = sorted((axis for axis in axes if rank and source.shape[axis] > 1), key=source.strides.__getitem__)
+    fold, target = _FOLDS[name], source
+    for axis in axes:
+        source, target = target, View.new(out.dtype, target.narrow(axis, 0, 1).shape)
+        size, stride = source.shape[axis], source.strides[axis]
+        if fold == "total" and source.dtype == out.dtype == torch.float32 and _has_columns(source, axis):
+            yield from _column_totals(source, axis, target)
+        else:
+            expression = f"{fold}<{kind}, {size}, {stride}>({{0}})"
+            yield Assignment(target, expression, [source.narrow(axis, 0, 1)], addressed=[0])
+        fold = fold.removesuffix("_of_squares")
+    if name == "linalg_vector_norm":
+        finish = "std::sqrt({0})" if axes else "magnitude({0})"
+    else:
+        finish = (
+            f"{{0}} / {kind}({count})" if name == "mean" else "0" if name == "argmax" and not axes else "{0}"
+        )
+    yield Assignment(out, finish, [target.axes(kept)])
+
+
+def _has_columns(source: View, axis: int) -> bool:
+    rank = len(source.shape)
+    return axis == rank - 2 and rank <= 3 and source.strides[-1] == 1 and source.shape[-1] >= 8
+
+
+def _column_totals(source: View, axis: int, out: View) -> Statements:
+    """As a product with ones, which reads memory in order."""
+    one = View.new(torch.float32, ())
+    yield Assignment(one, "1", [])
+    yield _product_call(out, None, one.expand((*source.shape[:axis], 1, source.shape[axis])), source)
+
+
+def _product_call(out: View, bias: View | None, a: View, b: View) -> Call:
+    views = [view.expand((1, *view.shape)[-3:]) for view in (out, a, b, (bias or out).expand(out.shape))]
+    numbers = [*views[0].shape, a.shape[-1], *(stride for view in views for stride in view.strides)]
+    line = f"PRODUCT({{0}}, {{1}}, {{2}}, {'{3}' if bias else 'nullptr'}, {', '.join(map(str, numbers))});"
+    return Call(line, [Access(out, True), *(Access(view) for view in (a, b, bias) if view)])
+
+
+def _product(arguments: dict[str, Any], out: View) -> Statements:
+    *bias, a, b = (value for value in arguments.values() if isinstance(value, View))
+    plain = arguments.get("beta", 1) == arguments.get("alpha", 1) == 1
+    if plain and out.dtype == torch.float32 and a.shape[-1] and out not in bias:
+        yield _product_call(out, bias[0] if bias else None, a, b)
+
+
+def _cat(arguments: dict[str, Any], out: View) -> Statements:
+    axis, start = arguments["dim"] % len(out.shape), 0
+    for piece in (piece for piece in arguments["tensors"] if 0 not in piece.shape):
+        yield Assignment(out.narrow(axis, start, piece.shape[axis]), "{0}", [piece])
+        start += piece.shape[axis]
+
+
+def _lookup(source: View, axis: int, index: View, wraps: bool = False) -> tuple[Assignment, View, View]:
+    """What checks `index` and turns it into offsets; those; and `source` with that axis held at 0."""
+    size, offsets = source.shape[axis], View.new(torch.int64, index.shape)
+    place = f"{{0}} < 0 ? {{0}} + {size} : {{0}}" if wraps else "{0}"
+    check = Assignment(offsets, f"within({place}, {size}) * {source.strides[axis]}", [index])
+    return check, offsets, replace(source, strides=(*source.strides[:axis], 0, *source.strides[axis + 1 :]))
+
+
+def _gather(arguments: dict[str, Any], out: View) -> Statements:
+    source, index = arguments["self"], arguments["index"]
+    if len(source.shape) == len(index.shape) > 0 and 0 not in source.shape:
+        check, offsets, base = _lookup(source, arguments["dim"] % len(out.shape), index)
+        yield check
+        yield Assignment(out, "{0}[{1}]", [replace(base, shape=out.shape), offsets], [0])
+
+
+def _select(source: View, axis: int, index: View, out: View, wraps: bool) -> Statements:
+    if not source.shape or 0 in source.shape or len(out.shape) != len(source.shape) - 1 + len(index.shape):
+        return
+    check, offsets, base = _lookup(source, axis, index, wraps)
+    after = len(source.shape) - axis - 1
+    strides = (*base.strides[:axis], *(0,) * len(index.shape), *base.strides[axis + 1 :])
+    offsets = replace(offsets, shape=offsets.shape + (1,) * after, strides=offsets.strides + (0,) * after)
+    yield check
+    yield Assignment(out, "{0}[{1}]", [replace(base, shape=out.shape, strides=strides), offsets], [0])
+
+
+def _index_select(arguments: dict[str, Any], out: View) -> Statements:
+    return _select(
+        arguments["self"], arguments["dim"] % max(len(out.shape), 1), arguments["index"], out, False
+    )
+
+
+def _index(arguments: dict[str, Any], out: View) -> Statements:
+    given = [(axis, index) for axis, index in enumerate(arguments["indices"]) if index is not None]
+    return _select(arguments["self"], *given[0], out, True) if len(given) == 1 else iter(())
+
+
+def _scatter(sign: str) -> Callable[[dict[str, Any], View], Statements]:
+    def scatter(arguments: dict[str, Any], out: View) -> Statements:
+        index, values = arguments["index"], arguments.get("src", arguments.get("value"))
+        if not len(out.shape) == len(index.shape) > 0 or 0 in index.shape:
+            return
+        check, offsets, base = _lookup(out, arguments["dim"] % len(out.shape), index)
+        operands = [offsets]
+        operands += [replace(values, shape=index.shape)] if isinstance(values, View) else []
+        expression = f"{{target}}[{{0}}] {sign} {'{1}' if isinstance(values, View) else _literal(values)}"
+        yield from (Assignment(out, "{0}", [arguments["self"]]), check)
+        yield Assignment(replace(base, shape=index.shape), expression, operands, scatters=True)
+
+    return scatter
+
+
+_OTHERS: dict[str, Callable[[dict[str, Any], View], Statements]] = {
+    **dict.fromkeys(["mm", "addmm", "bmm", "baddbmm"], _product),
+    "cat": _cat,
+    "gather": _gather,
+    "index_select": _index_select,
+    "index": _index,
+    "scatter": _scatter("="),
+    "scatter_add": _scatter("+="),
+}

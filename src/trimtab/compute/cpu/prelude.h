@@ -1,0 +1,164 @@
+// What every compiled step begins with. Each function treats NaN and infinity as PyTorch's does.
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#ifdef _MSC_VER
+#define EXPORT extern "C" __declspec(dllexport)
+#define LOOP static __declspec(noinline) void
+#define INLINE static __forceinline
+#else
+#define EXPORT extern "C"
+#define LOOP static __attribute__((noinline)) void
+#define INLINE static inline __attribute__((always_inline))
+#endif
+
+// The table holds two functions, then for each slot an address and the bytes between its rows.
+#define AT(type, slot, start) ((type*)(table[2 + 2 * slot] + row * table[3 + 2 * slot] + start))
+#define FOREIGN(number) \
+  if (fault || ((int (*)(int))table[0])(number)) return fault ? fault : RAISED
+#define PRODUCT(out, a, b, bias, ...)             \
+  {                                               \
+    static const int64_t sizes[] = {__VA_ARGS__}; \
+    ((void (*)(const int64_t*, float*, float*, float*, float*))table[1])(sizes, out, a, b, bias); \
+  }
+
+enum { RAISED = 1, OUT_OF_RANGE, DIVIDED_BY_ZERO };
+static thread_local int fault;
+static int step(const int64_t* table, int64_t row);
+
+EXPORT int run(const int64_t* table, int64_t start, int64_t stop) {
+  fault = 0;
+  for (int64_t row = start; row < stop; ++row) {
+    if (const int failure = step(table, row)) return failure;
+  }
+  return 0;
+}
+
+INLINE int64_t within(int64_t index, int64_t size) {
+  if (index >= 0 && index < size) return index;
+  fault = OUT_OF_RANGE;
+  return 0;
+}
+
+// Without a branch, which would keep the loop around it from being vectorised.
+template <class T> INLINE T choose(bool first, T a, T b) {
+  using Bits = std::conditional_t<sizeof(T) == 8, int64_t, int32_t>;
+  union { Bits bits; T value; } x{}, y{};
+  x.value = a, y.value = b;
+  x.bits = y.bits ^ ((x.bits ^ y.bits) & -Bits(first));
+  return x.value;
+}
+template <class T> INLINE T maximum(T a, T b) { return (a > b) | (a != a) ? a : b; }
+template <class T> INLINE T minimum(T a, T b) { return (a < b) | (a != a) ? a : b; }
+template <class T> INLINE T magnitude(T x) { return x <= 0 ? T(0 - x) : x; }
+template <class T> INLINE T inverted(T x) { return std::is_same_v<T, bool> ? T(!x) : T(x ^ T(-1)); }
+template <class T> INLINE T between(T a, T b, T share) {
+  const bool near = magnitude(share) < T(0.5);  // So that both ends are exact.
+  return choose(near, a, b) + choose(near, share, share - 1) * (b - a);
+}
+template <class T> INLINE T power(T x, T y) {
+  return y == 1 ? x : y == 2 ? x * x : y == 3 ? x * x * x : std::pow(x, y);
+}
+
+template <class T> INLINE T modulo(T a, T b) {
+  T rest = 0;
+  if constexpr (std::is_floating_point_v<T>) rest = std::fmod(a, b);
+  else if (b == 0) fault = DIVIDED_BY_ZERO;
+  else if (b != T(-1) || b > 0) rest = a % b;
+  return rest != 0 && (rest < 0) != (b < 0) ? T(rest + b) : rest;
+}
+template <class T> INLINE T floor_divide(T a, T b) {
+  if constexpr (std::is_floating_point_v<T>) {
+    const T rest = std::fmod(a, b);
+    return b == 0 ? a / b : std::nearbyint((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0));
+  } else {
+    const T rest = modulo(a, b);
+    return b == 0 ? 0 : b == T(-1) && b < 0 ? T(0 - a) : T(a / b - (rest != a % b));
+  }
+}
+
+// The C library's functions take one number at a time. These are vectorised with the loop around them.
+INLINE double exponential(double x) { return std::exp(x); }
+INLINE float exponential(float x) {
+  const float limited = x < -104.0f ? -104.0f : x > 89.0f ? 89.0f : x;
+  const int32_t n = int32_t(limited * 1.44269504f + 200.5f) - 200;
+  const float r = limited - n * 0.693359375f + n * 2.12194440e-4f;
+  const float tail = 0.5f + r * (1.0f / 6 + r * (1.0f / 24 + r * (1.0f / 120 + r * (1.0f / 720 + r * (1.0f / 5040)))));
+  union { int32_t bits; float value; } low, high;  // 2^n in two halves, as it may be no float.
+  low.bits = ((n >> 1) + 127) << 23;
+  high.bits = (n - (n >> 1) + 127) << 23;
+  return (1 + (r + r * r * tail)) * low.value * high.value;
+}
+template <class T> INLINE T sigmoid(T x) { return 1 / (1 + exponential(-x)); }
+INLINE double hyperbolic_tangent(double x) { return std::tanh(x); }
+INLINE float hyperbolic_tangent(float x) {  // The fit of algorithms/fused/mlp.py.
+  x = 7.9f < x ? 7.9f : x;  // Beyond, rounding could pass 1.
+  x = -7.9f > x ? -7.9f : x;
+  const float s = x * x;
+  const float p = 1 + s * (0.133839804f + s * (0.0034989962f + s * (2.06612646e-05f + s * 1.34198249e-08f)));
+  const float q = 1 + s * (0.467173019f + s * (0.0258902068f + s * (0.000329103858f + s * 7.80473057e-07f)));
+  return x * p / q;
+}
+INLINE double logarithm(double x) { return std::log(x); }
+INLINE float logarithm(float x) {
+  const bool tiny = x < 1e-30f;
+  union { float value; int32_t bits; } m{x * choose(tiny, 0x1p32f, 1.0f)};
+  const int32_t n = (m.bits - 0x3f3504f3) >> 23;  // x = 2^n × m, with m between the roots of ½ and 2.
+  m.bits -= n * (1 << 23);
+  const float r = (m.value - 1) / (m.value + 1), s = r * r;
+  const float y = 2 * r + r * s * (2.0f / 3 + s * (2.0f / 5 + s * (2.0f / 7 + s * (2.0f / 9))));
+  const float unusual = choose(x == 0, -INFINITY, choose(x > 0, x, NAN));
+  return choose((x > 0) & (x < INFINITY), y + (n - 32 * tiny) * 0.693147181f, unusual);
+}
+template <class T> INLINE T log_of_one_plus(T x) {
+  const T sum = 1 + x;  // The second term gives back what rounding took from it.
+  return logarithm(sum) + choose((sum > 0) & (sum < 2), (x - (sum - 1)) / sum, T(0));
+}
+
+// Folds of `size` values that lie `stride` apart.
+#define FOLD template <class T, int64_t size, int64_t stride, class Given> INLINE T
+template <class T, int64_t size, int64_t stride, bool squares, class Given> INLINE T summed(const Given* x) {
+  constexpr int64_t BLOCK = 2048;  // Blocks are added in double, so a long sum loses no precision.
+  std::conditional_t<(size > BLOCK && std::is_same_v<T, float>), double, T> whole = 0;
+  for (int64_t start = 0; start < size; start += BLOCK) {
+    const int64_t stop = start + BLOCK < size ? start + BLOCK : size;
+    T sum = 0;
+    if constexpr (size < 16 || !std::is_floating_point_v<T>) {
+#pragma GCC unroll 16
+      for (int64_t i = start; i < stop; ++i) sum += squares ? T(x[i * stride]) * T(x[i * stride]) : T(x[i * stride]);
+    } else {
+#pragma omp simd reduction(+ : sum)
+      for (int64_t i = start; i < stop; ++i) sum += squares ? T(x[i * stride]) * T(x[i * stride]) : T(x[i * stride]);
+    }
+    whole += sum;
+  }
+  return T(whole);
+}
+FOLD total(const Given* x) { return summed<T, size, stride, false>(x); }
+FOLD total_of_squares(const Given* x) { return summed<T, size, stride, true>(x); }
+FOLD largest(const Given* x) {
+  T best = x[0];
+#pragma GCC unroll 8
+  for (int64_t i = 1; i < size; ++i) best = maximum<T>(best, x[i * stride]);
+  return best;
+}
+FOLD smallest(const Given* x) {
+  T best = x[0];
+#pragma GCC unroll 8
+  for (int64_t i = 1; i < size; ++i) best = minimum<T>(best, x[i * stride]);
+  return best;
+}
+FOLD place_of_largest(const Given* x) {
+  Given best = x[0];
+  T place = 0;
+#pragma GCC unroll 8
+  for (int64_t i = 1; i < size; ++i) {
+    const bool better = !(x[i * stride] <= best) & (best == best);
+    place = better ? i : place;
+    best = better ? x[i * stride] : best;
+  }
+  return place;
+}

@@ -1,0 +1,247 @@
+// Float32 matrix products for compiled steps, in the vector types of GCC and Clang.
+//
+// At the sizes of RL networks, much of a BLAS product's time goes to dispatch, to copying both operands and to
+// a separate pass for the bias. No sum here depends on where its operands lie in memory.
+
+#include <cstdint>
+#include <cstring>
+
+#ifndef LANES
+#ifdef __AVX512F__
+#define LANES 16
+#else
+#define LANES 8
+#endif
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#define EACH(n, count) _Pragma("GCC unroll 32") for (int n = 0; n < (count); ++n)
+
+namespace {
+
+typedef int64_t Index;
+typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef float Four __attribute__((vector_size(16), aligned(4), may_alias));
+
+// A tile's sums must fit in the registers: AVX-512 has 32, and AVX2 16.
+constexpr int ROWS = 6, VECTORS = LANES == 16 ? 4 : 2;
+// Eight sums at a time hide the latency of a multiply-add, where there is only one row.
+constexpr int WIDE = 8;
+// Blocks of this depth and height stay in the caches.
+constexpr Index DEEPEST = 256, HIGHEST = 258;
+
+INLINE Index least(Index a, Index b) { return a < b ? a : b; }
+INLINE Vector spread(float x) { return x - Vector{}; }
+
+struct Matrix {
+  float* data;
+  Index down, along;
+  float& at(Index row, Index column) const { return data[row * down + column * along]; }
+  Matrix from(Index row, Index column) const { return {data ? &at(row, column) : data, down, along}; }
+  Matrix transposed() const { return {data, along, down}; }
+};
+
+INLINE void transpose(Four (&x)[4]) {
+  const Four a = {x[0][0], x[1][0], x[0][1], x[1][1]}, b = {x[0][2], x[1][2], x[0][3], x[1][3]};
+  const Four c = {x[2][0], x[3][0], x[2][1], x[3][1]}, d = {x[2][2], x[3][2], x[2][3], x[3][3]};
+  x[0] = Four{a[0], a[1], c[0], c[1]}, x[1] = Four{a[2], a[3], c[2], c[3]};
+  x[2] = Four{b[0], b[1], d[0], d[1]}, x[3] = Four{b[2], b[3], d[2], d[3]};
+}
+
+// Copies a block into rows of `span` floats, padded with zeros.
+void pack(const Matrix from, Index height, Index width, float* to, Index span) {
+  if (width < span) std::memset(to, 0, height * span * sizeof(float));
+  Index rows = 0, columns = 0;
+  if (from.along == 1) {
+    rows = height, columns = width - width % LANES;
+    for (Index i = 0; i < rows; ++i) {
+      for (Index j = 0; j < columns; j += LANES) *(Vector*)(to + i * span + j) = *(Vector*)&from.at(i, j);
+    }
+  } else if (from.down == 1) {
+    rows = height - height % 4, columns = width - width % 4;
+    for (Index j = 0; j < columns; j += 4) {
+      for (Index i = 0; i < rows; i += 4) {
+        Four block[4];
+        EACH(n, 4) block[n] = *(Four*)&from.at(i, j + n);
+        transpose(block);
+        EACH(n, 4) *(Four*)(to + (i + n) * span + j) = block[n];
+      }
+    }
+  }
+  for (Index i = columns < width ? 0 : rows; i < height; ++i) {
+    for (Index j = i < rows ? columns : 0; j < width; ++j) to[i * span + j] = from.at(i, j);
+  }
+}
+
+// out = start + a × b for `height` rows and whole vectors. All but a are dense along their rows.
+template <int height, int vectors>
+void tile(const Matrix& out, const Matrix& start, const Matrix& a, const Matrix& b, Index depth, Index count) {
+  // Locals, because the compiler must assume that a vector store changes anything.
+  const Index down = a.down, along = a.along, b_down = b.down, out_down = out.down, start_down = start.down;
+  const float *const first = a.data, *const panel = b.data, *const from = start.data;
+  float* const to = out.data;
+  for (Index row = 0; row < count; row += height) {
+    Vector sums[height * vectors];
+    EACH(n, height * vectors) {
+      sums[n] = from ? *(Vector*)(from + (row + n / vectors) * start_down + n % vectors * LANES) : Vector{};
+    }
+    const float *left = first + row * down, *right = panel;
+#pragma GCC unroll 2
+    for (Index k = depth; k > 0; --k, left += along, right += b_down) {
+      EACH(n, height * vectors) sums[n] += spread(left[n / vectors * down]) * *(Vector*)(right + n % vectors * LANES);
+    }
+    EACH(n, height * vectors) *(Vector*)(to + (row + n / vectors) * out_down + n % vectors * LANES) = sums[n];
+  }
+}
+
+struct Product {
+  Matrix out, start, a, b;
+  Index rows, columns, depth;
+
+  Product transposed() const {
+    return {out.transposed(), start.transposed(), b.transposed(), a.transposed(), columns, rows, depth};
+  }
+  Product part(Index row, Index column, Index k, Index height, Index width, Index count) const {
+    const Matrix own = out.from(row, column);
+    return {own, k ? own : start.from(row, column), a.from(row, k), b.from(k, column), height, width, count};
+  }
+
+  void run() const {
+    const bool dense = a.along == 1 && b.down == 1 && depth >= LANES;
+    if (dense && rows <= 4 && rows <= columns) return dots();
+    if (dense && columns <= 4) return transposed().dots();
+    if (columns < LANES && columns < rows && depth > 4) return transposed().run();
+    for (Index k = 0; k < depth; k += DEEPEST) {
+      for (Index row = 0; row < rows; row += HIGHEST) {
+        part(row, 0, k, least(HIGHEST, rows - row), columns, least(DEEPEST, depth - k)).block();
+      }
+    }
+  }
+
+  // With so few rows, copying b would cost more than the product.
+  void dots() const {
+    const Product p = *this;
+    const Index whole = depth - depth % LANES;
+    for (Index j = 0; j < p.columns; j += 4) {
+      const float* right[4];
+      EACH(n, 4) right[n] = &p.b.at(0, least(j + n, p.columns - 1));
+      for (Index i = 0; i < p.rows; ++i) {
+        const float* left = &p.a.at(i, 0);
+        Vector sums[4] = {};
+        for (Index k = 0; k < whole; k += LANES) EACH(n, 4) sums[n] += *(Vector*)(left + k) * *(Vector*)(right[n] + k);
+        Four parts[4];
+        EACH(n, 4) {
+          const Vector s = sums[n];
+          parts[n] = Four{s[0], s[1], s[2], s[3]};
+          EACH(m, LANES / 4 - 1) parts[n] += Four{s[4 * m + 4], s[4 * m + 5], s[4 * m + 6], s[4 * m + 7]};
+        }
+        transpose(parts);
+        Four total = (parts[0] + parts[1]) + (parts[2] + parts[3]);
+        for (Index k = whole; k < p.depth; ++k) total += left[k] * Four{right[0][k], right[1][k], right[2][k], right[3][k]};
+        if (j + 4 <= p.columns && p.out.along == 1 && p.start.along == 1) {
+          *(Four*)&p.out.at(i, j) = p.start.data ? total + *(Four*)&p.start.at(i, j) : total;
+        } else {
+          EACH(n, 4) if (j + n < p.columns) p.out.at(i, j + n) = total[n] + (p.start.data ? p.start.at(i, j + n) : 0);
+        }
+      }
+    }
+  }
+
+  void block() const {
+    Index column = skipping_zeros();
+    if (rows == 1) for (; columns - column >= WIDE * LANES; column += WIDE * LANES) panel<WIDE>(column);
+    for (; columns - column > 2 * LANES; column += VECTORS * LANES) panel<VECTORS>(column);
+    for (; columns - column > LANES; column += 2 * LANES) panel<2>(column);
+    if (column < columns) panel<1>(column);
+  }
+
+  // Every row of a, times some columns of b. What is not whole, dense vectors goes through a copy.
+  template <int vectors>
+  void panel(Index column) const {
+    constexpr Index span = vectors * LANES;
+    alignas(64) float packed[DEEPEST * span], result[HIGHEST * span];
+    const Index width = least(span, columns - column);
+    Matrix right = b.from(0, column), from = start.from(0, column), to = out.from(0, column);
+    // Rows that lie far apart would compete for a few sets of the cache.
+    if (width < span || right.along != 1 || (rows > 2 * ROWS && right.down * depth > 4096)) {
+      pack(right, depth, width, packed, span);
+      right = {packed, span, 1};
+    }
+    const bool direct = width == span && to.along == 1 && (!from.data || from.along == 1);
+    if (!direct) {
+      if (from.data) pack(from, rows, width, result, span);
+      to = {result, span, 1}, from = {from.data ? result : nullptr, span, 1};
+    }
+    Index row = 0;
+    if constexpr (vectors < WIDE) {
+      tile<ROWS, vectors>(to, from, a, right, depth, row = rows - rows % ROWS);
+      if (rows - row >= 4) tile<4, vectors>(to.from(row, 0), from.from(row, 0), a.from(row, 0), right, depth, 4), row += 4;
+      if (rows - row >= 2) tile<2, vectors>(to.from(row, 0), from.from(row, 0), a.from(row, 0), right, depth, 2), row += 2;
+    }
+    if (row < rows) tile<1, vectors>(to.from(row, 0), from.from(row, 0), a.from(row, 0), right, depth, 1);
+    for (Index j = 0; j < width && !direct; ++j) {
+      for (Index i = 0; i < rows; ++i) out.at(i, column + j) = result[i * span + j];
+    }
+  }
+
+#if defined(__AVX2__)
+  // After a ReLU, half or more of a is zero, and so is its gradient. Leaving those terms out of the sums changes no
+  // finite result. Returns the number of columns done.
+  Index skipping_zeros() const {
+    constexpr Index SPAN = WIDE * LANES, TERMS = 4096 / SPAN, SAMPLES = 64;  // That much of b stays in the first cache.
+    if (rows < 32 || columns < SPAN || depth < 64 || out.along != 1 || (start.data && start.along != 1)) return 0;
+    Index zeros = 0;
+    for (Index n = 0; n < SAMPLES; ++n) zeros += a.at(n * 5 % 31, n * 13 % 64) == 0;
+    if (zeros < 0.35 * SAMPLES) return 0;
+
+    typedef float Eight __attribute__((vector_size(32), aligned(4), may_alias));
+    const Index whole = columns - columns % SPAN, height = rows, out_down = out.down;
+    alignas(64) float copied[HIGHEST * TERMS], packed[TERMS * SPAN];
+    uint64_t nonzero[HIGHEST];
+    for (Index k = 0; k < depth; k += TERMS) {
+      const Index count = least(TERMS, depth - k);
+      Matrix left = a.from(0, k);
+      if (left.along != 1 || left.down != TERMS || count < TERMS) pack(left, rows, count, copied, TERMS), left.data = copied;
+      for (Index i = 0; i < height; ++i) {
+        uint64_t bits = 0;
+        EACH(n, TERMS / 8) {
+          bits |= uint64_t(__builtin_ia32_movmskps256(Eight(*(Eight*)(left.data + i * TERMS + 8 * n) != 0))) << 8 * n;
+        }
+        nonzero[i] = bits;
+      }
+      for (Index column = 0; column < whole; column += SPAN) {
+        const float* right = &b.at(k, column);
+        if (b.along != 1 || b.down != SPAN) pack(b.from(k, column), count, SPAN, packed, SPAN), right = packed;
+        const Matrix from = (k ? out : start).from(0, column);
+        float* const to = &out.at(0, column);
+        for (Index i = 0; i < height; ++i) {
+          Vector sums[WIDE];
+          EACH(n, WIDE) sums[n] = from.data ? *(Vector*)(from.data + i * from.down + n * LANES) : Vector{};
+          for (uint64_t bits = nonzero[i]; bits; bits &= bits - 1) {
+            const Index term = __builtin_ctzll(bits);
+            const Vector factor = spread(left.data[i * TERMS + term]);
+            EACH(n, WIDE) sums[n] += factor * *(Vector*)(right + term * SPAN + n * LANES);
+          }
+          EACH(n, WIDE) *(Vector*)(to + i * out_down + n * LANES) = sums[n];
+        }
+      }
+    }
+    return whole;
+  }
+#else
+  Index skipping_zeros() const { return 0; }
+#endif
+};
+
+}  // namespace
+
+// `sizes` has batches, rows, columns and depth, then three strides for each of out, a, b and the bias, if any.
+extern "C" void run(const Index* sizes, float* out, float* a, float* b, float* bias) {
+  for (Index batch = 0; batch < sizes[0]; ++batch) {
+    const auto matrix = [&](float* data, int first) {
+      const Index* strides = sizes + first;
+      return Matrix{data ? data + batch * strides[0] : data, strides[1], strides[2]};
+    };
+    Product{matrix(out, 4), matrix(bias, 13), matrix(a, 7), matrix(b, 10), sizes[1], sizes[2], sizes[3]}.run();
+  }
+}

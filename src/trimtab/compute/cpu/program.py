@@ -1,0 +1,210 @@
+"""A compiled step, loaded: its table of addresses, and the ways to call it."""
+
+import ctypes
+from collections import UserDict
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+from operator import is_
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trimtab.compute.cpu.cache import load_or_build
+from trimtab.compute.cpu.memory import Uncompilable, View
+from trimtab.compute.cpu.source import Source
+from trimtab.compute.cpu.trace import Trace, bound
+from trimtab.errors import TrimtabError, notify
+
+Tensors = dict[str, Tensor]
+_PRODUCTS = Path(__file__).with_name("products.cpp")
+_BLOCK_ROWS = 256
+_FAULTS = {2: (IndexError, "An index is out of range"), 3: (ZeroDivisionError, "An integer is divided by 0")}
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
+class Results(UserDict[str, Tensor]):
+    """One call's outputs: a row of a block. Tensors are slow to make, so they wait to be asked for."""
+
+    def __init__(self, block: Tensors, row: int | None = None) -> None:
+        self.block, self.row = block, row
+
+    @cached_property
+    def data(self) -> Tensors:  # type: ignore[override]
+        return {key: rows if self.row is None else rows[self.row] for key, rows in self.block.items()}
+
+
+def columns_of(results: Iterable[Mapping[str, Tensor]]) -> Tensors:
+    """Each key's values over all these results, flat and in order."""
+    pieces: list[tuple[Mapping[str, Tensor], list[int]]] = []
+    for each in results:
+        if type(each) is not Results or "data" in vars(each) or each.row is None:
+            pieces.append((each, []))
+        elif pieces and pieces[-1][0] is each.block and pieces[-1][1][1] == each.row:
+            pieces[-1][1][1] += 1
+        else:
+            pieces.append((each.block, [each.row, each.row + 1]))
+    columns: dict[str, list[Tensor]] = {}
+    for tensors, rows in pieces:
+        for key, tensor in tensors.items():
+            columns.setdefault(key, []).append((tensor[slice(*rows)] if rows else tensor).reshape(-1))
+    return {key: parts[0] if len(parts) == 1 else torch.cat(parts) for key, parts in columns.items()}
+
+
+class Program:
+    """One eager call of `function` on `example`, as a library. The caller undoes that call's effects."""
+
+    def __init__(self, name: str, function: Callable[[Any], Tensors], example: Tensors) -> None:
+        self.name = name
+        try:
+            products, failure = _address(load_or_build(_PRODUCTS.read_text("utf-8"), "matrix products")), None
+        except Uncompilable as error:
+            products, failure = 0, error
+        outputs: Tensors = {}
+
+        def flat(tensors: list[Tensor]) -> list[Tensor]:
+            outputs.update(function(type(example)(zip(example, tensors, strict=True))))
+            return list(outputs.values())
+
+        self.inputs = {key: (tensor.shape, tensor.dtype) for key, tensor in example.items()}
+        trace = Trace(flat, list(example.values()), bool(products))
+        self.outputs = dict(zip(outputs, trace.outputs, strict=True))
+        source = Source(trace.statements)
+        self._run = load_or_build(source.text, f"{name} step")
+        self._run.argtypes = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64
+        if failure:
+            notify(f"The {name} step uses BLAS, as trimtab's matrix products cannot be built: {failure}.")
+
+        self._arena = torch.zeros(source.arena_size + 1, dtype=torch.uint8).untyped_storage()
+        self._source, self._foreign, self._raised = source, (foreign := []), (raised := [])  # type: ignore[var-annotated]
+
+        @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)
+        def call_back(number: int) -> int:
+            try:
+                foreign[number]()
+            except BaseException as error:
+                raised.append(error)
+            return len(raised)
+
+        self._call_back, self.address = call_back, _address(self._run)
+        slots = 1 + len(self.inputs) + len(self.outputs) + len(trace.outside)
+        self.table = (ctypes.c_int64 * (2 + 2 * slots))(_address(call_back), products, self._arena.data_ptr())
+        # Those that share a buffer are an optimiser's, which watches them itself.
+        reached = [(tensor, buffer) for buffer, own in trace.reached.items() for tensor in own.values()]
+        self._reached = sorted(reached, key=lambda pair: len(trace.reached[pair[1]]))
+        self._tensors = [tensor for tensor, _ in self._reached]
+        self._lone = self._tensors[: sum(len(own) == 1 for own in trace.reached.values())]
+        self._layouts = list(map(_layout, self._tensors))
+        self._point()
+        self._given: list[Tensor] = []
+        sizes = sum(shape.numel() for shape, _ in self.outputs.values())
+        self._block: Tensors = {}
+        self._row = self._block_rows = max(min(_BLOCK_ROWS, 4096 // max(sizes, 1)), 1)
+
+    def _point(self) -> None:
+        def tensor_of(view: View) -> Tensor:
+            outside = view.buffer.outside
+            return view.over(self._arena if outside is None else outside, view.buffer.start)
+
+        for _, buffer in self._reached:
+            self.table[2 + 2 * buffer.slot] = buffer.outside.data_ptr()  # type: ignore[operator, union-attr]
+        self._foreign[:] = [bound(statement, tensor_of) for statement in self._source.foreign]
+        self._addresses = list(map(Tensor.data_ptr, self._tensors))
+        self._lone_addresses = self._addresses[: len(self._lone)]
+
+    def follows(self, thoroughly: bool = False) -> bool:
+        """Follow tensors that were given other memory, as by `x.data = y`. False if a new trace must."""
+        tensors, addresses = (
+            (self._tensors, self._addresses) if thoroughly else (self._lone, self._lone_addresses)
+        )
+        if list(map(Tensor.data_ptr, tensors)) == addresses:
+            return True
+        for tensor, buffer in self._reached[: len(self._lone)]:
+            buffer.outside = tensor.untyped_storage()
+        storages = {buffer.outside.data_ptr() for _, buffer in self._reached}  # type: ignore[union-attr]
+        together = all(t.untyped_storage().data_ptr() == b.outside.data_ptr() for t, b in self._reached)  # type: ignore[union-attr]
+        apart = len(storages) == len({buffer for _, buffer in self._reached})
+        self._point()
+        return together and apart and list(map(_layout, self._tensors)) == self._layouts
+
+    def __call__(self, inputs: Tensors) -> Any:
+        if (
+            len(self._given) != len(inputs)
+            or not all(map(is_, inputs.values(), self._given))
+            or list(map(Tensor.data_ptr, self._given)) != self._given_addresses
+        ):
+            self._given = [
+                self.checked(key, inputs[key], *layout).contiguous() for key, layout in self.inputs.items()
+            ]
+            self._given_addresses = list(map(Tensor.data_ptr, self._given))
+            self.table[4 : 4 + 2 * len(self._given) : 2] = self._given_addresses
+        if self._row == self._block_rows:
+            self._row, rows = 0, self._block_rows
+            self._block = {
+                key: torch.empty(rows, *shape, dtype=dtype) for key, (shape, dtype) in self.outputs.items()
+            }
+            for slot, block in enumerate(self._block.values(), 1 + len(self.inputs)):
+                self.table[2 + 2 * slot : 4 + 2 * slot] = block.data_ptr(), block.nbytes // rows
+        row, self._row = self._row, self._row + 1
+        if failure := self._run(self.table, row, row + 1):
+            self.fail(failure)
+        return Results(self._block, row)
+
+    def checked(self, key: str, tensor: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        # The library trusts its arguments, and would read past the end of a smaller one.
+        if tensor.shape != shape or tensor.dtype is not dtype:
+            raise TrimtabError(
+                f"Input '{key}' of the {self.name} step was {dtype} {list(shape)} and is now "
+                f"{tensor.dtype} {list(tensor.shape)}. Pad or convert it: a step's inputs are static."
+            )
+        return tensor
+
+    def fail(self, failure: int) -> None:
+        if self._raised:
+            raise self._raised.pop()
+        kind, problem = _FAULTS[failure]
+        raise kind(f'{problem} in the {self.name} step. To see where, run with compile="off".')
+
+
+class Loop:
+    """A program, bound to tensors with a row for each time that it runs. See `Step.repeat`."""
+
+    def __init__(self, program: Program, fixed: Tensors, rows: Tensors, into: Tensors, length: int) -> None:
+        self.program, self._table, self._held = (
+            program,
+            type(program.table).from_buffer_copy(program.table),
+            [],
+        )
+        self.length, entries = length, []
+        given = [(key, rows.get(key), layout) for key, layout in program.inputs.items()]
+        for key, tensor, (shape, dtype) in given + [
+            (key, into[key], each) for key, each in program.outputs.items()
+        ]:
+            if tensor is None:
+                tensor, step = program.checked(key, fixed[key], shape, dtype).contiguous(), 0
+            elif tensor.shape[1:] == shape and tensor.dtype is dtype and tensor.is_contiguous():
+                step = shape.numel() * dtype.itemsize
+            else:
+                raise TrimtabError(
+                    f"'{key}' in the {program.name} step needs contiguous rows of {dtype} {list(shape)}, and "
+                    f"has {tensor.dtype} {list(tensor.shape[1:])}."
+                )
+            entries += tensor.data_ptr(), step
+            self._held.append(tensor)
+        self._table[4 : 4 + len(entries)] = entries
+        self.entry = program.address, ctypes.addressof(self._table)
+        """What a kernel needs to run it: see `functional.jit.run_row`."""
+
+    def __call__(self, start: int, stop: int) -> None:
+        if stop > self.length or start < 0:
+            raise IndexError(f"Rows {start} to {stop} are not among the {self.length} that were bound.")
+        if failure := self.program._run(self._table, start, stop):
+            self.program.fail(failure)

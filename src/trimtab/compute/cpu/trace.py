@@ -1,0 +1,168 @@
+"""Records one eager call of a function as statements. Every private PyTorch name is in this file.
+
+The record is of memory, not of tensors: an operation that only makes another view is no statement.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from trimtab.compute.cpu.memory import TYPES, Access, Buffer, Call, Foreign, Statement, Uncompilable, View
+from trimtab.compute.cpu.operations import statements_of
+from trimtab.compute.cpu.rewrites import REWRITES
+
+_VALUE_READERS = {"tolist", "numpy", "item", "__array__", "__bool__", "__float__", "__int__", "__index__"}
+_CONSTANTS = {"lift_fresh", "arange", "eye", "linspace"}
+_BLANKS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+# From this many elements on, PyTorch shares an operation among its threads, and compiled loops never do.
+_WORTH_THREADS = 32_768
+
+
+class Trace(TorchDispatchMode):
+    """Slot 0 is the arena of temporaries. Then come the inputs, the outputs, and `outside`."""
+
+    def __init__(
+        self, function: Callable[[list[Tensor]], list[Tensor]], inputs: list[Tensor], products: bool
+    ):
+        """`inputs` are contiguous, and share no memory. Without `products`, those are left to BLAS."""
+        super().__init__()
+        self.statements: list[Statement] = []
+        self.outside: list[Buffer] = []
+        self.reached: dict[Buffer, dict[int, Tensor]] = {}
+        """For each of those, the tensors over it that the function had, and did not derive."""
+        self._derived: dict[int, Tensor] = {}
+        self._buffers: dict[StorageWeakRef, Buffer] = {}
+        self._products = products
+        passed = [self._view(tensor, made=True) for tensor in inputs]
+        with _Escapes(), self:
+            outputs = [output.clone(memory_format=torch.contiguous_format) for output in function(inputs)]
+        self.outputs = [(output.shape, output.dtype) for output in outputs]
+        for slot, view in enumerate([*passed, *map(self._view, outputs)], 1):
+            self._pass(view, slot, incoming=slot <= len(inputs))
+        for slot, buffer in enumerate(self.outside, 1 + len(inputs) + len(outputs)):
+            buffer.slot = slot
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise the first operation imports Dynamo.
+
+    def _pass(self, view: View, slot: int, incoming: bool) -> None:
+        """PyTorch works on a copy of an input or an output, and so does whatever writes to an input."""
+        if not any(
+            isinstance(statement, Foreign) or (incoming and access.writes)
+            for statement in self.statements
+            for access in statement.accesses
+            if access.view.buffer is view.buffer
+        ):
+            view.buffer.slot = slot
+            return
+        theirs = View.new(view.dtype, view.shape)
+        theirs.buffer.slot = slot
+        self._copy(*((view, theirs) if incoming else (theirs, view)), 0 if incoming else None)
+
+    def _copy(self, target: View, source: View, place: int | None = None) -> None:
+        copy = Call(
+            f"std::memcpy({{0}}, {{1}}, {source.buffer.size});", [Access(target, True), Access(source)]
+        )
+        self.statements.insert(len(self.statements) if place is None else place, copy)
+
+    def _view(self, tensor: Tensor, made: bool = False) -> View:
+        if tensor.layout != torch.strided or tensor.device.type != "cpu" or tensor.is_quantized:
+            raise Uncompilable("it uses a tensor that is sparse, quantised, or not on the CPU")
+        storage = tensor.untyped_storage()
+        if (key := StorageWeakRef(storage)) not in self._buffers:
+            self._buffers[key] = Buffer(0, outside=None if made else storage)
+            self.outside += [] if made else [self._buffers[key]]
+        buffer = self._buffers[key]
+        buffer.size = max(buffer.size, storage.nbytes())
+        if buffer.outside is not None and id(tensor) not in self._derived:
+            (self._derived if made else self.reached.setdefault(buffer, {}))[id(tensor)] = tensor
+        return View(buffer, tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name, schema = kwargs or {}, func.overloadpacket.__name__, func._schema
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        _require_static(func, name, tensors)
+        shared = torch.get_num_threads() > 1 and any(each.numel() >= _WORTH_THREADS for each in tensors)
+        known = not shared and all(each.dtype in TYPES and each.numel() for each in tensors)
+        if known and func in REWRITES:
+            with self:
+                return REWRITES[func](*args, **kwargs)
+        with self:  # Inside a rewrite, autograd has not taken composite operations apart.
+            if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                return result
+        if name in _CONSTANTS and (name == "lift_fresh" or not tensors):
+            result = func(*args, **kwargs).clone()
+            self._copy(self._view(result, made=True), self._view(result.clone()))
+            return result
+
+        given = tree_map_only(Tensor, self._view, (args, kwargs))
+        result = func(*args, **kwargs)
+        read = [leaf for leaf in tree_leaves(given) if isinstance(leaf, View)]
+        results = [
+            self._view(leaf, True) if isinstance(leaf, Tensor) else None for leaf in tree_leaves(result)
+        ]
+        fresh = [
+            view if view and all(view.buffer is not old.buffer for old in read) else None for view in results
+        ]
+        writes = schema.is_mutable and torch.Tag.inplace_view not in func.tags
+        if name in _BLANKS or (any(results) and not (writes or any(fresh))):
+            return result
+        own = None
+        if known and len(results) == 1 and (out := results[0]) and out.dtype in TYPES and 0 not in out.shape:
+            named = {argument.name: argument.default_value for argument in schema.arguments}
+            named |= dict(zip(named, given[0], strict=False)) | given[1]
+            if "out" not in named:
+                own = statements_of(name if name.endswith("__") else name.rstrip("_"), named, out)
+        if own and not self._products and any(isinstance(statement, Call) for statement in own):
+            own = None
+        # Some, such as batch_norm, write to arguments without declaring it.
+        touched = [Access(view, writes or view.buffer.outside is not None) for view in read]
+        touched += [Access(view, True) for view in fresh if view]
+        self.statements += own or [Foreign(func, given, fresh, touched)]
+        return result
+
+
+def _require_static(func: Any, name: str, tensors: list[Tensor]) -> None:
+    if torch.Tag.data_dependent_output in func.tags:
+        raise Uncompilable("it reads a tensor's value as a Python number, as an index or a size")
+    masked = any(each.dtype in (torch.bool, torch.uint8) for each in tensors[1:])
+    if torch.Tag.dynamic_output_shape in func.tags and (name != "index" or masked):
+        raise Uncompilable(f"the shape of what {name}() gives depends on a tensor's values")
+
+
+def bound(statement: Foreign, tensor_of: Callable[[View], Tensor]) -> Callable[[], None]:
+    """A function that runs the statement on the memory that `tensor_of` gives."""
+    operation, (args, kwargs) = statement.operation, tree_map_only(View, tensor_of, statement.arguments)
+    targets = [(i, tensor_of(view)) for i, view in enumerate(statement.results) if view]
+
+    def run() -> None:
+        result = operation(*args, **kwargs)
+        results = [result] if isinstance(result, Tensor) else tree_leaves(result)
+        for i, target in targets:
+            target.copy_(results[i])
+
+    return run
+
+
+class _Escapes(TorchFunctionMode):
+    """Notices values that leave torch without an operation, which a trace would freeze."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", None) in _VALUE_READERS:
+            raise Uncompilable(f"it reads a tensor's value in Python, through {func.__name__.strip('_')}()")
+        return (_one_hot if func is F.one_hot else func)(*args, **(kwargs or {}))
+
+
+def _one_hot(indices: Tensor, num_classes: int = -1) -> Tensor:
+    """PyTorch's own reads the largest index, to check it."""
+    if num_classes < 0:
+        return F.one_hot(indices)
+    return indices.new_zeros((*indices.shape, num_classes)).scatter_(-1, indices.unsqueeze(-1), 1)

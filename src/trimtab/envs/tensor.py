@@ -1,0 +1,273 @@
+"""A TensorEnv's copies as columns. Stepping, resetting and recording them is one step, which compiles."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trimtab.compute.attributes import attributes_of, load_attributes
+from trimtab.compute.cpu.program import Loop
+from trimtab.compute.step import Compute, Tensors, tensors_over
+from trimtab.data.rollout import Rollout
+from trimtab.envs import masks
+from trimtab.envs.base import Envs, require_even
+from trimtab.envs.interface import Interface, Reader, all_finite
+from trimtab.envs.masks import MASK
+from trimtab.envs.orders import Order, values_for
+from trimtab.envs.scenarios import Shuffled
+from trimtab.envs.task import Task
+from trimtab.envs.tensor_env import Calls, TensorEnv, stacked
+from trimtab.errors import TrimtabError
+from trimtab.functional.jit import kernel, run_row
+from trimtab.seeding import stream
+
+# The order of scenarios is worked out for so many passes, or for so many episodes, and then repeats.
+MOST_PASSES, LONGEST_ORDER = 64, 100_000
+_REDUCE = {"mean": np.sum, "sum": np.sum, "min": np.min, "max": np.max, "last": lambda values: values[-1]}
+
+
+class _Copies(nn.Module):
+    """The simulator, and all that changes from one step to the next."""
+
+    elapsed: Tensor
+    position: Tensor
+    """Of each copy's next episode, in the order of scenarios."""
+
+    def __init__(self, env: TensorEnv, indices: range) -> None:
+        super().__init__()
+        self.env, self.state = env, nn.Module()
+        self.register_buffer("elapsed", torch.zeros(len(indices), dtype=torch.int64))
+        self.register_buffer("position", torch.tensor(indices))
+
+
+class TensorEnvs(Envs):
+    loops = True
+    compute: Compute
+
+    def __init__(
+        self, task: Task, env: TensorEnv, seed: int, num_envs: int, workers: int, worker: int
+    ) -> None:
+        super().__init__(task, env, seed, require_even(num_envs, workers), workers, worker)
+        self.calls, self.copies = Calls(env.eval(), self.size), _Copies(env, self.indices)
+        self.scenarios = stacked(task.splits["train"]) if "train" in task.splits else None
+        if self.scenarios:
+            count = len(task.splits["train"])
+            shuffled = Shuffled(range(count), seed)
+            passes = min(MOST_PASSES, -(-LONGEST_ORDER // count))
+            self.order = torch.tensor([shuffled[position] for position in range(passes * count)])
+        with torch.no_grad():
+            first = self._fresh(torch.from_numpy(self._noise("start", 1)[0, 0]))
+        self.keys = list(first)
+        for number, part in enumerate(first.values()):
+            self.copies.state.register_buffer(str(number), part.clone(memory_format=torch.contiguous_format))
+
+    def interface(self) -> Interface:
+        observed = masks.mask_leaves(self.calls.observations)
+        with torch.no_grad():
+            masked = MASK in self.calls.observe(self._state())
+        source: Any = "observation" if observed else "info" if masked else None
+        return Interface(self.calls.observations.space, self.calls.actions.space, source)
+
+    def notices(self, interface: Interface) -> Iterator[str]:
+        if self.info_keys:
+            yield "A TensorEnv has no info, so info_keys finds nothing. Its step can return a dict to log."
+
+    def prepare(self, reader: Reader) -> None:
+        super().prepare(reader)
+        self.simulate = self.compute.step("simulate", self._simulate, self.copies, training=False)
+        self.dtypes = {name: tensor.dtype for name, tensor in tensors_over(self.current).items()}
+
+    def _noise(self, name: str | int, steps: int) -> np.ndarray:
+        """[steps, 2, N, noise size]: for each step, and for the start that may follow it."""
+        rng = stream(self.seed, "simulator", self.indices.start, name)
+        return rng.random((steps, 2, self.size, self.env.noise_size), np.float32)
+
+    def _state(self) -> Tensors:
+        return dict(zip(self.keys, self.copies.state.buffers(), strict=True))
+
+    def _fresh(self, noise: Tensor) -> Tensors:
+        if self.scenarios is None:
+            return self.calls.start(noise, None)
+        chosen = self.order[self.copies.position % len(self.order)]
+        return self.calls.start(noise, {key: column[chosen] for key, column in self.scenarios.items()})
+
+    def _observe(self, state: Tensors, prefix: str) -> Tensors:
+        """The fields in their spaces' dtypes, and for each copy whether that lost a value."""
+        fields, results, lost = (
+            self.calls.observe(state),
+            {},
+            torch.zeros_like(self.copies.elapsed, dtype=torch.bool),
+        )
+        if MASK in fields and fields[MASK].shape != self.current.get(MASK, fields[MASK]).shape:
+            choices = self.current[MASK].shape[1]
+            raise TrimtabError(
+                f"The action mask has {fields[MASK].shape[1]} entries, but there are {choices} choices."
+            )
+        for name, dtype in self.dtypes.items():
+            results[prefix + name] = value = fields[name].to(dtype)
+            if not dtype.is_floating_point and fields[name].dtype != dtype:
+                lost = lost | (value.double() != fields[name].double()).reshape(self.size, -1).any(1)
+        return results | {f"#lost {prefix}": lost}
+
+    def _simulate(self, inputs: Tensors) -> Tensors:
+        copies, limit, (noise, starting) = self.copies, self.env.max_steps, inputs["#noise"].unbind()
+        actions = {name: inputs[name] for name in self.calls.actions.leaves}
+        state, reward, terminated, log = self.calls.step(self._state(), actions, noise)
+        results = self._observe(state, "final ") | {f"log {key}": value for key, value in log.items()}
+        elapsed = copies.elapsed + 1
+        truncated = torch.zeros_like(terminated) if limit is None else (elapsed >= limit) & ~terminated
+        ended, fresh = terminated | truncated, self._fresh(starting)
+        state = {
+            key: torch.where(ended.view(-1, *[1] * (part.ndim - 1)), fresh[key], part)
+            for key, part in state.items()
+        }
+        results |= self._observe(state, "next ")
+        results |= {"#reward": reward, "#terminated": terminated, "#truncated": truncated}
+        results = {key: value.clone() for key, value in results.items()}  # Some may be views of the state.
+        for key, part in self._state().items():
+            part.copy_(state[key])
+        copies.elapsed.copy_(elapsed.masked_fill(ended, 0))
+        copies.position.add_(ended * self.total)
+        return results
+
+    @torch.no_grad()
+    def start(self) -> None:
+        for key, part in self._fresh(torch.from_numpy(self._noise("start", 1)[0, 0])).items():
+            self._state()[key].copy_(part)
+        self.copies.position.add_(self.total)
+        fields = self._observe(self._state(), "")
+        for name, array in self.current.items():
+            array[...] = fields[name].numpy()
+        for (i,), problem in self._faults(self.current, fields["#lost "].numpy()):
+            self.fail(i, f"{problem}.")
+
+    def open(self, rollout: Rollout) -> None:
+        steps = len(rollout.rewards)
+        rows = tensors_over(rollout.actions | {"#noise": self._noise(self.steps_taken, steps)})
+        into = {f"final {name}": rollout.finals[name] for name in self.current}
+        into |= {f"next {name}": rollout.inputs[name][1:] for name in self.current}
+        into |= {
+            "#reward": rollout.rewards,
+            "#terminated": rollout.terminated,
+            "#truncated": rollout.truncated,
+        }
+        self.lost = np.zeros((2, steps, self.size), np.bool_)
+        into |= {"#lost final ": self.lost[0], "#lost next ": self.lost[1]}
+        self.simulate.refresh()
+        self.rows = self.simulate.repeat({}, rows, tensors_over(into))
+
+    def step(self, rollout: Rollout, t: int) -> bool:
+        self.rows(t, t + 1)
+        return self._check(rollout, t, t + 1)
+
+    def run(self, acting: Loop, rollout: Rollout, start: int, stop: int) -> bool:
+        # At first the rows are taken one by one, so that real actions serve to compile on.
+        if not (self.simulate.decided and (stepping := self.rows.loop(start))):
+            return False
+        t, failure = _alternate(acting.entry, stepping.entry, start, stop)
+        self._check(rollout, start, t)  # A NaN may well be what caused a failure.
+        if failure:
+            (acting if failure > 0 else stepping).program.fail(abs(failure))
+        return True
+
+    def _check(self, rollout: Rollout, start: int, stop: int) -> bool:
+        """Name the first fault in these rows. True if an episode ended in them."""
+        rows, ended = slice(start, stop), rollout.terminated[start:stop] | rollout.truncated[start:stop]
+        any_ended = bool(ended.any())
+        if any_ended and MASK in rollout.finals:
+            final_masks = rollout.finals[MASK][rows]
+            final_masks[masks.stuck(final_masks, self.reader.choice_sizes)] = True
+        following = {name: rollout.inputs[name][start + 1 : stop + 1] for name in self.current}
+        faults = list(self._faults(following, self.lost[1, rows]))
+        if not all_finite(rewards := rollout.rewards[rows]):
+            place = tuple(np.argwhere(~np.isfinite(rewards))[0])
+            faults.insert(0, (place, f"reward is {rewards[place]}"))
+        if any_ended:
+            finals = {name: rollout.finals[name][rows][ended] for name in self.current}
+            for (row,), problem in self._faults(finals, self.lost[0, rows][ended]):
+                faults.append((tuple(np.argwhere(ended)[row]), problem))
+        if faults:
+            (t, i), problem = min(faults, key=lambda fault: fault[0][0])
+            self.steps_taken += t + 1
+            self.fail(i, f"{problem}.")
+        self.steps_taken += stop - start
+        return any_ended
+
+    def _faults(self, fields: dict[str, np.ndarray], lost: np.ndarray) -> Iterator[tuple[Any, str]]:
+        if lost.any():
+            yield tuple(np.argwhere(lost)[0]), "observation holds a value that does not fit its space's dtype"
+        if fault := self.reader.fault(fields, ...):
+            yield fault
+        if MASK in fields and (stuck := masks.stuck(fields[MASK], self.reader.choice_sizes)).any():
+            yield (
+                tuple(np.argwhere(stuck)[0]),
+                "the action mask leaves no legal action, and the episode goes on",
+            )
+
+    def finish(self, rollout: Rollout) -> None:
+        super().finish(rollout)
+        logged = {key[4:]: rows.numpy() for key, rows in self.rows.into.items() if key.startswith("log ")}
+        for i, ended in enumerate(rollout.ended.T if logged else ()):
+            log = self.logs[i]
+            for start, stop in pairwise(sorted({0, *(np.flatnonzero(ended) + 1).tolist(), len(ended)})):
+                for key, values in logged.items():
+                    reduction = self.calls.reductions[key]
+                    log.add({key: (_REDUCE[reduction](values[start:stop, i]), reduction)})
+                    log.entries[key][2] += stop - start - 1  # They count as so many steps in a mean.
+                if ended[stop - 1]:
+                    self.finished_logs.append((i, log.take()))
+
+    def carry_out(self, order: Order) -> list[Any]:
+        """A tensor is set in place, which compiles nothing. A new number is compiled in."""
+        held = getattr(self.env, order["name"], None)
+        if order["kind"] == "set" and isinstance(held, Tensor):
+            values = values_for(order, self.indices)
+            try:
+                held.detach().copy_(torch.as_tensor(np.array(values if order["each"] else values[0])))
+            except (RuntimeError, TypeError, ValueError) as error:
+                raise TrimtabError(
+                    f"'{order['name']}' is a tensor of shape {tuple(held.shape)}: {error}"
+                ) from error
+            return [None] * self.size
+        results = super().carry_out(order)
+        if order["kind"] != "get":
+            self.simulate.settle()
+        return results
+
+    def state_dict(self) -> dict[str, Any]:
+        tensors = {name: tensor.numpy().copy() for name, tensor in self.copies.state_dict().items()}
+        own = {
+            "tensors": tensors,
+            "attributes": attributes_of(self.env),
+            "path": self.compute.paths.get("simulate"),
+        }
+        return super().state_dict() | own
+
+    def load_state_dict(self, state: dict[str, Any]) -> dict[int, str]:
+        super().load_state_dict(state)
+        self.catch_up()  # First, as what they did to numbers and tensors is in the state too.
+        try:
+            self.copies.load_state_dict(
+                {name: torch.tensor(array) for name, array in state["tensors"].items()}
+            )
+        except RuntimeError as error:
+            raise TrimtabError(
+                f"{self.calls.name}'s state is not shaped as this run stored it: {error}"
+            ) from error
+        load_attributes(self.env, state["attributes"])
+        if state["path"]:
+            self.compute.paths.setdefault("simulate", state["path"])
+        self.simulate.settle()
+        return {}
+
+
+@kernel
+def _alternate(acting: tuple[int, int], stepping: tuple[int, int], start: int, stop: int) -> tuple[int, int]:
+    """The row at which it stopped, and why: 0, a failure of acting, or minus a failure of stepping."""
+    for t in range(start, stop):
+        if failure := run_row(acting, t) or -run_row(stepping, t):
+            return t, failure
+    return stop, 0

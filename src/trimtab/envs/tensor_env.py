@@ -1,0 +1,210 @@
+"""A simulator written in PyTorch, its checked calls, and its Gymnasium view."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trimtab.envs.logs import COMBINE
+from trimtab.envs.masks import MASK, mask_leaves
+from trimtab.errors import TrimtabError
+from trimtab.spaces.layout import Layout
+
+Tensors = dict[str, Tensor]
+WHOLE = "#whole"
+"""The name of a state or a scenario that is one tensor, and no dict."""
+
+
+class TensorEnv(nn.Module):
+    """Subclass it. Every tensor has a leading axis of copies, and a state is a tensor or a dict of them."""
+
+    observation_space: gym.Space
+    action_space: gym.Space
+    max_steps: int | None = None
+    """trimtab truncates an episode after so many steps."""
+    noise_size: int = 1
+    """`noise` is [copies, noise_size], uniform on [0, 1), from the run's own streams."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        nn.Module.__init__(made := super().__new__(cls))  # So that a subclass need not.
+        return made
+
+    def start(self, noise: Tensor) -> Any:
+        """The first state. In a task with scenarios, it takes one for each copy as a second argument."""
+        raise TrimtabError(f"{type(self).__name__} needs a method start(self, noise).")
+
+    def step(self, state: Any, action: Any, noise: Tensor) -> tuple[Any, ...]:
+        """The next state, the reward, whether the episode terminated, and optionally a dict to log."""
+        raise TrimtabError(f"{type(self).__name__} needs a method step(self, state, action, noise).")
+
+    def observe(self, state: Any) -> Any:
+        return state
+
+    def action_mask(self, state: Any) -> Tensor | None:
+        """[copies, choices]: which actions are legal. None: all of them."""
+        return None
+
+    def as_gymnasium(self) -> gym.Env:
+        """One copy, as an ordinary environment."""
+        return View(self)
+
+
+class Calls:
+    """Calls a TensorEnv on flat dicts of tensors, and holds what it returns to what it declares."""
+
+    def __init__(self, env: TensorEnv, size: int) -> None:
+        self.env, self.size, self.name = env, size, type(env).__name__
+        for name in ("observation_space", "action_space"):
+            if not isinstance(getattr(env, name, None), gym.Space):
+                raise TrimtabError(f"{self.name} needs a Gymnasium space as its {name}.")
+        for name, least in (("noise_size", 0), ("max_steps", 1)):
+            value = getattr(env, name)
+            if not ((type(value) is int and value >= least) or (value is None and least)):
+                raise TrimtabError(f"{self.name}.{name} must be a whole number from {least}, not {value!r}.")
+        self.observations, self.actions = Layout(env.observation_space), Layout(env.action_space, "action")
+        for leaf in (leaf for leaf in self.observations.leaves.values() if not leaf.numeric):
+            raise TrimtabError(f"A TensorEnv observes numbers only, and '{leaf.name}' is {leaf.space}.")
+        self.reductions: dict[str, str] = {}
+
+    def start(self, noise: Tensor, scenario: Tensors | None) -> Tensors:
+        wanted = self.env.start.__code__.co_argcount - len(self.env.start.__defaults__ or ())
+        if scenario is None and wanted > 2:
+            raise TrimtabError(
+                f"{self.name}.start takes a scenario: give them, as Task({self.name}, train=...)."
+            )
+        if scenario is not None and self.env.start.__code__.co_argcount < 3:
+            raise TrimtabError(
+                f"This task has scenarios, so define {self.name}.start(self, noise, scenario)."
+            )
+        return self._state("start", self.env.start(noise, *([] if scenario is None else [_nested(scenario)])))
+
+    def step(
+        self, state: Tensors, actions: Tensors, noise: Tensor
+    ) -> tuple[Tensors, Tensor, Tensor, Tensors]:
+        result = self.env.step(_nested(state), self.actions.unflatten(actions), noise)
+        if not (
+            isinstance(result, tuple) and len(result) in (3, 4) and isinstance((*result, {})[3], Mapping)
+        ):
+            raise TrimtabError(
+                f"{self.name}.step must return state, reward, terminated, and maybe a dict to log."
+            )
+        following, reward, terminated, log = (*result, {})[:4]
+        following = self._state("step", following)
+        before, after = ({k: (v.dtype, *v.shape) for k, v in each.items()} for each in (state, following))
+        if before != after:
+            raise TrimtabError(
+                f"{self.name}.step must keep the state's dtypes and shapes, as start made them: "
+                f"{_nested(before)}, not {_nested(after)}."
+            )
+        logged = {}
+        for key, entry in log.items():
+            value, self.reductions[key] = entry if isinstance(entry, tuple) else (entry, "mean")
+            if self.reductions[key] not in COMBINE:
+                raise TrimtabError(f"Log '{key}' as values, or with one of {', '.join(COMBINE)}.")
+            logged[key] = self._each(f"logged '{key}'", value, noise).double()
+        reward, terminated = self._each("reward", reward, noise), self._each("terminated", terminated, noise)
+        return following, reward.double(), terminated.bool(), logged
+
+    def observe(self, state: Tensors) -> Tensors:
+        """By field, in whatever dtype it was given, with the mask if there is one."""
+        observation, fields = self.env.observe(_nested(state)), {}
+        for name, leaf in self.observations.leaves.items():
+            what, value = self.observations.describe(name), self.observations.part(leaf, observation)
+            fields[name] = self._shaped(what, value, (self.size, *leaf.shape))
+        if masks := [fields[name].flatten(1) for name in mask_leaves(self.observations)]:
+            fields[MASK] = torch.cat(masks, 1) != 0
+        elif (mask := self.env.action_mask(_nested(state))) is not None:
+            fields[MASK] = self._shaped("action mask", mask, (self.size, *np.shape(mask)[-1:])) != 0
+        return fields
+
+    def _state(self, method: str, state: Any) -> Tensors:
+        parts = _flat(state)
+        for key, part in parts.items():
+            what = f"state from {method}" if key == WHOLE else f"state '{key}' from {method}"
+            self._shaped(what, part, (self.size, *getattr(part, "shape", ())[1:]))
+        return parts
+
+    def _each(self, what: str, value: Any, like: Tensor) -> Tensor:
+        if isinstance(value, bool | int | float):
+            return like.new_full((self.size,), value, dtype=torch.float64)
+        return self._shaped(what, value, (self.size,))
+
+    def _shaped(self, what: str, value: Any, shape: tuple[int, ...]) -> Tensor:
+        if not isinstance(value, Tensor) or value.shape != shape:
+            found = f"has shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"is {value!r:.60}"
+            raise TrimtabError(f"{self.name}'s {what} {found}. It should be a tensor of shape {shape}.")
+        return value
+
+
+def _flat(value: Any) -> dict[str, Any]:
+    return dict(value) if isinstance(value, Mapping) else {WHOLE: value}
+
+
+def _nested(parts: dict[str, Any]) -> Any:
+    return parts[WHOLE] if WHOLE in parts else dict(parts)
+
+
+def stacked(scenarios: Any) -> Tensors:
+    """Scenarios, each a number, an array or a dict of those, as tensors with a row for each."""
+    rows = [_flat(scenarios[i]) for i in range(len(scenarios))]
+    try:
+        if any(row.keys() != rows[0].keys() for row in rows):
+            raise ValueError("they have different keys")
+        columns = {key: torch.as_tensor(np.stack([row[key] for row in rows])) for key in rows[0]}
+    except (ValueError, TypeError) as error:
+        raise TrimtabError(
+            f"A TensorEnv's scenarios must be numbers, arrays or dicts of those, all of one shape: {error}"
+        ) from error
+    return {key: column.float() if column.is_floating_point() else column for key, column in columns.items()}
+
+
+class View(gym.Env):
+    def __init__(self, simulator: TensorEnv) -> None:
+        self.simulator, self._calls = simulator.eval(), Calls(simulator, 1)
+        self.observation_space, self.action_space = simulator.observation_space, simulator.action_space
+        self.spec = gym.envs.registration.EnvSpec("TensorEnv-v0", max_episode_steps=simulator.max_steps)
+
+    @torch.no_grad()
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        super().reset(seed=seed)
+        scenario = stacked([options["scenario"]]) if options and "scenario" in options else None
+        self._state = {key: part.clone() for key, part in self._calls.start(self._noise(), scenario).items()}
+        self._elapsed = 0
+        return self._shown({})
+
+    @torch.no_grad()
+    def step(self, action: Any) -> Any:
+        calls, limit = self._calls, self.simulator.max_steps
+        actions = {
+            name: torch.from_numpy(np.array(value, calls.actions.leaves[name].dtype)[None])
+            for name, value in calls.actions.flatten(action).items()
+        }
+        state, reward, terminated, log = calls.step(self._state, actions, self._noise())
+        self._state, self._elapsed = {key: part.clone() for key, part in state.items()}, self._elapsed + 1
+        info = (
+            {"log": {key: (value.item(), calls.reductions[key]) for key, value in log.items()}} if log else {}
+        )
+        observation, info = self._shown(info)
+        return (
+            observation,
+            reward.item(),
+            bool(terminated),
+            limit is not None and self._elapsed >= limit,
+            info,
+        )
+
+    def _noise(self) -> Tensor:
+        return torch.from_numpy(self.np_random.random((1, self.simulator.noise_size), np.float32))
+
+    def _shown(self, info: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        layout = self._calls.observations
+        fields = {name: value.numpy()[0] for name, value in self._calls.observe(self._state).items()}
+        if MASK in fields and not mask_leaves(layout):
+            info["action_mask"] = fields[MASK].astype(np.int8)
+        checked = layout.flatten(layout.unflatten(fields))
+        return layout.item(
+            {name: checked[name].astype(leaf.dtype)[None] for name, leaf in layout.leaves.items()}, 0
+        ), info

@@ -1,0 +1,20 @@
+"""A clock that stands still while something compiles, so that rates are those of training alone."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_waited = [0.0]
+
+
+def clock() -> float:
+    return time.perf_counter() - _waited[0]
+
+
+@contextmanager
+def waiting() -> Iterator[None]:
+    began = clock()
+    try:
+        yield
+    finally:
+        _waited[0] += clock() - began
