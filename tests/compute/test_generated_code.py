@@ -1,5 +1,6 @@
 """Generated C++ against PyTorch itself. Programs are called directly, so no fallback can hide a fault."""
 
+import functools
 import itertools
 import random
 
@@ -183,8 +184,29 @@ def test_matrix_products_of_every_layout(lanes, tmp_path, monkeypatch):
     agree(cases, inputs, atol=2e-4)
 
 
+def test_convolutions_and_their_gradients():
+    def case(x, layer, layout):
+        x = x.clone(memory_format=layout).requires_grad_()
+        y = layer(x)
+        slopes = torch.autograd.grad(y, [x, *layer.parameters()], y.detach().sin().relu())
+        return torch.cat([part.flatten() for part in (y.detach(), *slopes)])
+
+    layers = [
+        nn.Conv2d(4, 32, 8, 4),
+        nn.Conv2d(4, 70, (3, 5), (2, 1), padding=(1, 3), bias=False),
+        nn.Conv2d(4, 1, 1, padding=2),
+        nn.Conv2d(4, 5, (20, 17)),
+    ]
+    layouts = torch.contiguous_format, torch.channels_last
+    cases = {
+        (layer, layout): functools.partial(case, layer=layer, layout=layout)
+        for layer, layout in itertools.product(layers, layouts)
+    }
+    agree(cases, [torch.randn(3, 4, 20, 17)], rtol=1e-4, atol=1e-3)
+
+
 def test_what_is_left_to_pytorch():
-    convolution, x = nn.Conv2d(2, 3, 3), torch.randn(4, 2, 8, 8)
+    convolution, x = nn.Conv2d(2, 4, 3, groups=2), torch.randn(4, 2, 8, 8)
     cases = {
         "convolution": slope(lambda x: F.max_pool2d(convolution(x), 2)),
         "sorted": lambda x: x.sort(-1).values + x.var(0),

@@ -154,3 +154,17 @@ def test_a_run_that_began_without_the_treatment_goes_on_without(task, tmp_path, 
         assert all(map(torch.equal, first.policy.parameters(), second.policy.parameters()))
         assert second.fit(iterations=2).iteration == 2 and not stacked(second)
         assert second.evaluate(episodes=1, max_steps=2).episodes[0]["length"] == 2
+
+
+@pytest.mark.parametrize("game", ["Pong", "Breakout", "Seaquest", "MontezumaRevenge"])
+def test_a_game_that_is_not_reloaded_plays_as_one_that_is(game):
+    def frames(env, seed):
+        actions = np.random.default_rng(0).integers(env.action_space.n, size=150)
+        return [env.reset(seed=seed)[0].tobytes(), *(env.step(action)[0].tobytes() for action in actions)]
+
+    ours = tt.make_env(f"ALE/{game}-v5")
+    theirs = gym.wrappers.AtariPreprocessing(gym.make(f"ALE/{game}-v5", frameskip=1))
+    first = frames(ours, 1)
+    assert ours.unwrapped.load_game.parts
+    assert first != frames(ours, 2) == frames(theirs, 2)
+    assert frames(ours, 1) == first

@@ -2,8 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
+
+in_step: ContextVar[bool] = ContextVar("in_step", default=False)
+"""Whether a training run's step is running, rather than an evaluation or a deployed policy."""
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    if device.type != "cpu":
+        return device.type != "cuda" or torch.cuda.is_bf16_supported()
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
 @contextmanager

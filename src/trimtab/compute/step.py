@@ -12,6 +12,7 @@ from trimtab.compute.cpu.cache import has_compiler
 from trimtab.compute.cpu.memory import Uncompilable
 from trimtab.compute.cpu.program import Loop, Program
 from trimtab.compute.optimizer import Adam
+from trimtab.compute.scope import in_step
 from trimtab.compute.state import tensors_of, undone
 from trimtab.compute.watch import Watch
 from trimtab.errors import TrimtabError, notify
@@ -178,8 +179,12 @@ class Step:
     def _eager(self, inputs: Tensors) -> Tensors:
         for attributes, mode in self._modes:
             attributes["training"] = mode
-        with torch.set_grad_enabled(self.training):
-            outputs = self.function(inputs)
+        token = in_step.set(True)
+        try:
+            with torch.set_grad_enabled(self.training):
+                outputs = self.function(inputs)
+        finally:
+            in_step.reset(token)
         return {key: value.detach() if value.requires_grad else value for key, value in outputs.items()}
 
     def _choose(self, inputs: Tensors) -> Function:

@@ -11,6 +11,7 @@ import gymnasium as gym
 import numpy as np
 
 from trimtab.data.rollout import Rollout
+from trimtab.envs.atari_reload import Reloader
 from trimtab.errors import TrimtabError, import_extra, notify
 
 STEP_CAP = 108_000
@@ -54,7 +55,8 @@ def make(name: str, **arguments: Any) -> gym.Env:
         wanted = arguments.get("frameskip", usual if isinstance(usual, tuple) else 4)
         # Only the emulator can skip a random number of frames.
         skip, arguments["frameskip"] = (1, wanted) if isinstance(wanted, tuple) else (wanted, 1)
-    env: Any = gym.make(name, **arguments)
+    env: Any = gym.make(name, **{"disable_env_checker": True} | arguments)
+    env.unwrapped.load_game = Reloader(env.unwrapped)
     buttons = env.unwrapped.get_action_meanings() if isinstance(env.action_space, gym.spaces.Discrete) else []
     if noop_max and "NOOP" not in buttons:
         raise TrimtabError(f"'{name}' has no NOOP among its actions here. Leave noop_max out.")
@@ -66,6 +68,7 @@ def make(name: str, **arguments: Any) -> gym.Env:
             env, noop_max = gym.wrappers.AtariPreprocessing(env, noop_max, skip), 0
         except (ValueError, TypeError, AssertionError) as error:
             raise TrimtabError(f"'{name}' cannot be preprocessed: {error}. Try preprocess=False.") from error
+        env.unwrapped._obs_type = "ram"  # The wrapper reads the screen itself, in the frames that it keeps.
     return Game(env, noop_max or 0, **switches) if noop_max or any(switches.values()) else env
 
 

@@ -9,7 +9,8 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from torch import nn
 
 from trimtab.compute.schedules import Fraction, Scheduled, value_at
-from trimtab.errors import TrimtabError
+from trimtab.compute.scope import has_bfloat16
+from trimtab.errors import TrimtabError, notify
 from trimtab.kit.context import Context
 from trimtab.policies.architecture import Activation, Architecture
 from trimtab.policies.distributions import finite_range
@@ -62,6 +63,8 @@ class Algorithm(Settings):
     """Given the encoded observation space, returns your own module from observation to features."""
     normalize_observations: bool = False
     """Standardise Box observations by their running mean and standard deviation."""
+    precision: Literal["float32", "bf16"] = "float32"
+    """With "bf16", training runs the feature networks in bfloat16, where the hardware has it."""
 
     def build(self, context: Context) -> "Learner":
         raise NotImplementedError
@@ -75,6 +78,12 @@ class Algorithm(Settings):
         own: dict[str, Any] = {"hidden": self.hidden, "activation": self.activation, "network": self.network}
         for kind in reversed(type(self).__mro__):
             own |= vars(kind).get("_architecture", lambda _: {})(self)
+        if self.precision == "bf16" and has_bfloat16(context.compute.device):
+            own["precision"] = "bf16"
+        elif self.precision == "bf16":
+            notify(
+                "This processor has no bfloat16 arithmetic, so the run uses float32, which is faster here."
+            )
         interface = context.interface
         if own.get("critic") == "auto":
             apart = own["critic_hidden"] is not None or own["critic_network"] or own["critic_fields"]

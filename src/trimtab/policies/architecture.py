@@ -69,6 +69,7 @@ class Architecture:
     log_std: float | None = 0.0
     # Orthogonal weights and a near-zero action head, as policy gradients prefer; else PyTorch's own.
     orthogonal: bool = True
+    precision: Literal["float32", "bf16"] = "float32"
 
     def __post_init__(self) -> None:
         apart = self.critic_hidden is not None or self.critic_network or self.critic_fields

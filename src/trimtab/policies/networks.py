@@ -10,6 +10,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from trimtab.compute.scope import in_step
 from trimtab.errors import TrimtabError
 from trimtab.policies.architecture import Architecture, NetworkFactory
 from trimtab.policies.distributions import Distribution, Normal
@@ -55,6 +56,11 @@ def convolutions(shape: tuple[int, ...], padded: bool = True) -> tuple[nn.Sequen
     return nn.Sequential(*layers, nn.Flatten(), flat, nn.ReLU()), features
 
 
+def _channels_last(field: Tensor) -> Tensor:
+    """The same values. Convolutions are faster on images that lie so in memory."""
+    return field.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2) if field.ndim == 4 else field
+
+
 def _orthogonal(module: nn.Module, gain: float) -> None:
     for layer in module.modules():
         if isinstance(layer, nn.Linear | nn.Conv2d):
@@ -81,7 +87,7 @@ class Features(nn.Module):
             fields[self.joined[0]] = spaces.Box(
                 -math.inf, math.inf, (sum(map(widths.__getitem__, self.joined)),)
             )
-        self.names = list(fields)
+        self.names, self.mixed = list(fields), architecture.precision == "bf16"
         self.encoders = nn.ModuleList()
         if architecture.network is not None:
             self.body, self.size = self._users(architecture.network, fields)
@@ -125,11 +131,20 @@ class Features(nn.Module):
         return fields[self.names[0]] if len(self.names) == 1 else {name: fields[name] for name in self.names}
 
     def forward(self, fields: Fields) -> Tensor:
+        if self.mixed and in_step.get():
+            with torch.autocast(fields[self.names[0]].device.type, torch.bfloat16, cache_enabled=False):
+                return self._features(fields).float()
+        return self._features(fields)
+
+    def _features(self, fields: Fields) -> Tensor:
         if len(self.joined) > 1:
             fields = fields | {self.joined[0]: join(fields[name] for name in self.joined)}
         if not self.encoders:
             return self.body(self._argument(fields))
-        encoded = (encoder(fields[name]) for name, encoder in zip(self.names, self.encoders, strict=True))
+        encoded = (
+            encoder(_channels_last(fields[name]))
+            for name, encoder in zip(self.names, self.encoders, strict=True)
+        )
         return self.body(join(encoded))
 
 

@@ -150,7 +150,7 @@ def _fold(name: str, arguments: dict[str, Any], out: View) -> Statements:
         source, target = target, View.new(out.dtype, target.narrow(axis, 0, 1).shape)
         size, stride = source.shape[axis], source.strides[axis]
         if fold == "total" and source.dtype == out.dtype == torch.float32 and _has_columns(source, axis):
-            yield from _column_totals(source, axis, target)
+            yield from column_totals(source, axis, target)
         else:
             expression = f"{fold}<{kind}, {size}, {stride}>({{0}})"
             yield Assignment(target, expression, [source.narrow(axis, 0, 1)], addressed=[0])
@@ -169,7 +169,7 @@ def _has_columns(source: View, axis: int) -> bool:
     return axis == rank - 2 and rank <= 3 and source.strides[-1] == 1 and source.shape[-1] >= 8
 
 
-def _column_totals(source: View, axis: int, out: View) -> Statements:
+def column_totals(source: View, axis: int, out: View) -> Statements:
     """As a product with ones, which reads memory in order."""
     one = View.new(torch.float32, ())
     yield Assignment(one, "1", [])
@@ -178,8 +178,8 @@ def _column_totals(source: View, axis: int, out: View) -> Statements:
 
 def _product_call(out: View, bias: View | None, a: View, b: View) -> Call:
     views = [view.expand((1, *view.shape)[-3:]) for view in (out, a, b, (bias or out).expand(out.shape))]
-    numbers = [*views[0].shape, a.shape[-1], *(stride for view in views for stride in view.strides)]
-    line = f"PRODUCT({{0}}, {{1}}, {{2}}, {'{3}' if bias else 'nullptr'}, {', '.join(map(str, numbers))});"
+    numbers = [0, *views[0].shape, a.shape[-1], *(stride for view in views for stride in view.strides)]
+    line = f"PRODUCT({{0}}, {{1}}, {{2}}, {'{3}' if bias else 'nullptr'}, nullptr, {str(numbers)[1:-1]});"
     return Call(line, [Access(out, True), *(Access(view) for view in (a, b, bias) if view)])
 
 

@@ -19,10 +19,10 @@
 #define AT(type, slot, start) ((type*)(table[2 + 2 * slot] + row * table[3 + 2 * slot] + start))
 #define FOREIGN(number) \
   if (fault || ((int (*)(int))table[0])(number)) return fault ? fault : RAISED
-#define PRODUCT(out, a, b, bias, ...)             \
-  {                                               \
-    static const int64_t sizes[] = {__VA_ARGS__}; \
-    ((void (*)(const int64_t*, float*, float*, float*, float*))table[1])(sizes, out, a, b, bias); \
+#define PRODUCT(out, a, b, bias, scratch, ...)                                                                   \
+  {                                                                                                             \
+    static const int64_t sizes[] = {__VA_ARGS__};                                                               \
+    ((void (*)(const int64_t*, float*, float*, float*, float*, float*))table[1])(sizes, out, a, b, bias, scratch); \
   }
 
 enum { RAISED = 1, OUT_OF_RANGE, DIVIDED_BY_ZERO };

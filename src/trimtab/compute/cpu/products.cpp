@@ -1,4 +1,4 @@
-// Float32 matrix products for compiled steps, in the vector types of GCC and Clang.
+// Float32 matrix products and convolutions for compiled steps, in the vector types of GCC and Clang.
 //
 // At the sizes of RL networks, much of a BLAS product's time goes to dispatch, to copying both operands and to
 // a separate pass for the bias. No sum here depends on where its operands lie in memory.
@@ -233,10 +233,59 @@ struct Product {
 #endif
 };
 
+// Images lie [batch, y, x, channel], and weights [y, x, channel, output]. For a block of places at a time, what the
+// kernel sees there is laid out as the rows of a matrix, so that each pass is a product.
+struct Convolution {
+  Index batch, height, width, channels, out_height, out_width, outputs, tall, wide, down, along, above, left, block;
+
+  template <bool gathers>
+  void patches(float* images, Index first, Index count, float* rows) const {
+    const Index size = tall * wide * channels;
+    for (Index place = first; place < first + count; ++place, rows += size) {
+      const Index x = place % out_width * along - left, y = place / out_width % out_height * down - above;
+      const Index start = (x < 0 ? -x : 0) * channels, stop = least(wide, width - x) * channels;
+      const bool inside = x >= 0 && y >= 0 && x + wide <= width && y + tall <= height;
+      if (gathers && !inside) std::memset(rows, 0, size * sizeof(float));
+      float* corner = images + ((place / (out_width * out_height) * height + y) * width + x) * channels;
+      for (Index i = y < 0 ? -y : 0; i < least(tall, height - y); ++i) {
+        float *seen = corner + i * width * channels, *row = rows + i * wide * channels;
+        Index j = start;
+        for (; j + LANES <= stop; j += LANES) {
+          if (gathers) *(Vector*)(row + j) = *(Vector*)(seen + j);
+          else *(Vector*)(seen + j) += *(Vector*)(row + j);
+        }
+        for (; j < stop; ++j) gathers ? row[j] = seen[j] : seen[j] += row[j];
+      }
+    }
+  }
+
+  // Pass 1 gives `out`. Given its gradient there, pass 2 gives the weights' gradient, and pass 3 the images'.
+  void run(Index pass, float* out, float* images, float* weights, float* bias, float* scratch) const {
+    const Index size = tall * wide * channels, places = batch * out_height * out_width;
+    const Matrix rows{scratch, size, 1}, kernel{weights, outputs, 1}, none{nullptr, 0, 1};
+    const Matrix turned{scratch + block * size, size, 1};
+    if (pass == 3) {
+      std::memset(images, 0, batch * height * width * channels * sizeof(float));
+      pack(kernel.transposed(), outputs, size, turned.data, size);
+    }
+    for (Index first = 0; first < places; first += block) {
+      const Index count = least(block, places - first);
+      const Matrix result{out + first * outputs, outputs, 1};
+      if (pass != 3) patches<true>(images, first, count, scratch);
+      if (pass == 1) Product{result, {bias, 0, 1}, rows, kernel, count, outputs, size}.run();
+      if (pass == 2) Product{kernel, first ? kernel : none, rows.transposed(), result, size, outputs, count}.run();
+      if (pass == 3) Product{rows, none, result, turned, count, size, outputs}.run();
+      if (pass == 3) patches<false>(images, first, count, scratch);
+    }
+  }
+};
+
 }  // namespace
 
-// `sizes` has batches, rows, columns and depth, then three strides for each of out, a, b and the bias, if any.
-extern "C" void run(const Index* sizes, float* out, float* a, float* b, float* bias) {
+// `sizes` has a convolution's pass and its fields. Or it has 0; batches, rows, columns and depth; then three strides
+// for each of out, a, b and the bias, if any.
+extern "C" void run(const Index* sizes, float* out, float* a, float* b, float* bias, float* scratch) {
+  if (const Index pass = *sizes++) return ((const Convolution*)sizes)->run(pass, out, a, b, bias, scratch);
   for (Index batch = 0; batch < sizes[0]; ++batch) {
     const auto matrix = [&](float* data, int first) {
       const Index* strides = sizes + first;

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from trimtab.compute.cpu.convolutions import convolution
 from trimtab.compute.cpu.memory import TYPES, Access, Buffer, Call, Foreign, Statement, Uncompilable, View
 from trimtab.compute.cpu.operations import statements_of
 from trimtab.compute.cpu.rewrites import REWRITES
@@ -116,9 +117,13 @@ class Trace(TorchDispatchMode):
         if name in _BLANKS or (any(results) and not (writes or any(fresh))):
             return result
         own = None
-        if known and len(results) == 1 and (out := results[0]) and out.dtype in TYPES and 0 not in out.shape:
-            named = {argument.name: argument.default_value for argument in schema.arguments}
-            named |= dict(zip(named, given[0], strict=False)) | given[1]
+        named = {argument.name: argument.default_value for argument in schema.arguments}
+        named |= dict(zip(named, given[0], strict=False)) | given[1]
+        if known and name in ("convolution", "convolution_backward"):
+            own = list(convolution(named, results))
+        elif (
+            known and len(results) == 1 and (out := results[0]) and out.dtype in TYPES and 0 not in out.shape
+        ):
             if "out" not in named:
                 own = statements_of(name if name.endswith("__") else name.rstrip("_"), named, out)
         if own and not self._products and any(isinstance(statement, Call) for statement in own):
