@@ -121,11 +121,9 @@ class Trace(TorchDispatchMode):
         named |= dict(zip(named, given[0], strict=False)) | given[1]
         if known and name in ("convolution", "convolution_backward"):
             own = list(convolution(named, results))
-        elif (
-            known and len(results) == 1 and (out := results[0]) and out.dtype in TYPES and 0 not in out.shape
-        ):
-            if "out" not in named:
-                own = statements_of(name if name.endswith("__") else name.rstrip("_"), named, out)
+        elif known and len(results) == 1 and (out := results[0]) and "out" not in named:
+            plain = name if name.endswith("__") else name.rstrip("_")
+            own = statements_of(plain, named, out) if out.dtype in TYPES and 0 not in out.shape else None
         if own and not self._products and any(isinstance(statement, Call) for statement in own):
             own = None
         # Some, such as batch_norm, write to arguments without declaring it.
