@@ -19,6 +19,7 @@ from typer.testing import CliRunner
 
 import trimtab as tt
 from trimtab.cli.app import app, main
+from trimtab.cli.deployment import import_model
 
 VECTOR, CHOICE = Box(-3, 3, (5,)), Discrete(4)
 TORQUES = Box(np.float32([-2, 0, 10]), np.float32([2, 0.5, 30]))
@@ -313,3 +314,24 @@ def test_import_then_evaluate_and_export(tmp_path, monkeypatch):
     result = json.loads(cli("eval", out, "--episodes", 1, "--json").stdout)
     assert result["mean_return"] == pytest.approx(expected.mean_return, rel=1e-3)
     assert "acts as the policy does" in cli("export", out, "--onnx", tmp_path / "policy.onnx").stderr
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "ours", "space"),
+    [(sb3.SAC, tt.SAC, MIXED), (sb3.TD3, tt.TD3, VECTOR), (sb3.DDPG, tt.DDPG, VECTOR)],
+)
+def test_fine_tuning_starts_with_the_models_actor_and_critics(algorithm, ours, space, tmp_path, monkeypatch):
+    monkeypatch.setitem(
+        gym.registry, "Noise-v0", gym.envs.registration.EnvSpec("Noise-v0", task(space, TORQUES))
+    )
+    kind = "MultiInputPolicy" if space is MIXED else "MlpPolicy"
+    model = made(algorithm, kind, Noise(space, TORQUES), net_arch={"pi": [16], "qf": [12, 8]})
+    import_model(saved(model, tmp_path), "Noise-v0", tmp_path / "imported")
+    start = {"initial_weights": tmp_path / "imported/policy.safetensors", "compile": "off", "progress": False}
+    batch, actions = draw(space, 20), torch.rand(20, 3, generator=torch.Generator().manual_seed(0))
+    with tt.Trainer(task(space, TORQUES), ours(buffer_size=10), **start) as trainer, torch.no_grad():
+        policy = trainer.policy
+        assert_same(policy.act_batch(batch)[0], model.predict(batch, deterministic=True)[0])
+        inputs = {name: torch.tensor(v) for name, v in policy.observations.flatten(batch, (20,)).items()}
+        expected = torch.cat(model.critic(model.policy.obs_to_tensor(batch)[0], actions), -1)
+        assert_same(trainer.learner.critics(policy.transforms(inputs), actions).T, expected)

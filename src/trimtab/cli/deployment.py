@@ -34,6 +34,7 @@ def import_model(
     from trimtab.envs.task import as_task
     from trimtab.policies.sb3 import convert
     from trimtab.policies.sb3_files import Model
+    from trimtab.storage import save_tree
     from trimtab.training.config import parse_value
     from trimtab.training.config_files import write_config
     from trimtab.training.env_args import decode, encode
@@ -41,13 +42,13 @@ def import_model(
 
     given = decode({"env_args": assignments(env_arg), "wrappers": [*map(parse_value, wrapper or ())]})
     source = Model(model)
-    policy = convert(source, as_task(env, **given), frames, False if no_vec_normalize else None)
+    policy, critics = convert(source, as_task(env, **given), frames, False if no_vec_normalize else None)
     settings = {"env": env, "algorithm": {"name": source.algorithm}} | encode(given)
     with closing(RunFolder(out, resume=False)) as folder:
-        policy.save(folder.path / POLICY)
+        save_tree(folder.path / POLICY, {"policy": policy.to_data(), "learner": {"tensors": critics}})
         write_config(folder.path / CONFIG, settings)
     say(f"Saved in {out}. Evaluate with: trimtab eval {out}" + f" --env {env}" * (":" in env))
-    say(f"Fine-tune with: trimtab train {out / CONFIG} --set initial_weights={out}")
+    say(f"Fine-tune with: trimtab train {out / CONFIG} --set initial_weights={out / POLICY}")
 
 
 def export(

@@ -5,6 +5,7 @@ actions), the weights make up for it.
 """
 
 import math
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from trimtab.envs.task import as_task
 from trimtab.errors import notify
 from trimtab.functional.moments import Moments
 from trimtab.policies.architecture import Architecture
+from trimtab.policies.critics import Critics
 from trimtab.policies.history import FrameStack
 from trimtab.policies.pipeline import has_images, with_defaults
 from trimtab.policies.policy import Policy
@@ -43,10 +45,11 @@ def load_sb3(path: str | Path, task: Any, *, frames: int = 1, vec_normalize: Any
     the size of its VecFrameStack. `vec_normalize` is its VecNormalize, which you have loaded, or False to
     say that observations were not normalised.
     """
-    return convert(Model(path), task, frames, vec_normalize)
+    return convert(Model(path), task, frames, vec_normalize)[0]
 
 
-def convert(model: Model, task: Any, frames: int, vec_normalize: Any) -> Policy:
+def convert(model: Model, task: Any, frames: int, vec_normalize: Any) -> tuple[Policy, Weights]:
+    """The policy, and its action-value critics as a learner holds them."""
     with open_envs(as_task(task)) as envs:
         observation_space, action_space = spaces_of(envs.env)
     stack: list[Transform] = [FrameStack(frames)] if frames != 1 else []
@@ -54,6 +57,8 @@ def convert(model: Model, task: Any, frames: int, vec_normalize: Any) -> Policy:
     seen = {name: _as_seen(space, frames) for name, space in fields.items()}
     _require_fit(model, seen, Layout(observation_space).nested, action_space)
     statistics, clip, value_scale = _statistics(model, vec_normalize)
+    q_networks = list(takewhile(bool, (model.take(f"critic.qf{index}") for index in count())))
+    q_extractor = model.take("critic.features_extractor")
     actor, head, critic = _parts(model)
     if model.weights:
         raise model.refusal(f"it has a layer that the default policies lack, {next(iter(model.weights))}")
@@ -71,6 +76,11 @@ def convert(model: Model, task: Any, frames: int, vec_normalize: Any) -> Policy:
         shared = model.shares_extractor and images and not (actor[1] or critic[1])
         own = None if _widths(critic[1]) == settings["hidden"] else _widths(critic[1])
         settings |= {"critic": "shared" if shared else "separate", "critic_hidden": own}
+    # A critic of trimtab's has a hidden layer, and no activation with weights.
+    if q_networks and (widths := _widths(q_networks[0])[:-1]) and model.activation != "prelu":
+        settings["critic_hidden"] = widths
+    else:
+        q_networks = []
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(0)
         policy = Policy(
@@ -78,6 +88,9 @@ def convert(model: Model, task: Any, frames: int, vec_normalize: Any) -> Policy:
         )
         try:
             _fill(policy, model, scales, actor, head, critic, value_scale)
+            critics = (
+                _critics(policy, model, scales, q_extractor, q_networks, value_scale) if q_networks else {}
+            )
         except (RuntimeError, KeyError) as error:
             raise model.refusal(f"its layers are not those of a default policy ({error})") from error
     for name, of in statistics.items():
@@ -89,7 +102,7 @@ def convert(model: Model, task: Any, frames: int, vec_normalize: Any) -> Policy:
             f"In an episode's first {frames - 1} steps, this policy sees the first frame repeated where "
             "VecFrameStack showed zeros, so it may act otherwise there."
         )
-    return policy
+    return policy, critics
 
 
 def _is_image(space: spaces.Space) -> bool:
@@ -165,8 +178,8 @@ def _statistics(model: Model, given: Any) -> tuple[dict[str, Moments], float, fl
     for name, of in (running if isinstance(running, dict) else {"observation": running}).items():
         if name not in model.observations or math.prod(model.observations[name].sizes) % of.mean.size:
             raise model.refusal(f"the statistics of '{name}' in vec_normalize are another model's")
-        count = max(round(of.count), 1)
-        moments[name] = Moments(count, of.mean, count * (of.var + given.epsilon - 1e-8))  # Normalize adds it.
+        seen = max(round(of.count), 1)
+        moments[name] = Moments(seen, of.mean, seen * (of.var + given.epsilon - 1e-8))  # Normalize adds it.
     return moments, given.clip_obs, math.sqrt(given.ret_rms.var + given.epsilon) if given.norm_reward else 1.0
 
 
@@ -180,7 +193,7 @@ def _parts(model: Model) -> tuple[list[Weights], Weights, list[Weights]]:
             for short, name in (("pi", "policy"), ("vf", "value"))
         )
         return actor, take("action_net") | take("log_std"), [*critic, take("value_net")]
-    for unused in ("critic", "critic_target", "actor_target", "q_net_target"):
+    for unused in ("critic_target", "actor_target", "q_net_target"):
         take(unused)
     if model.algorithm == "sac":
         mean, log_std = take("actor.mu"), take("actor.log_std")
@@ -241,6 +254,30 @@ def _fill(
         whole = nn.Sequential(*torso.features.body, last)
         first = torch.zeros_like(whole[0].weight, dtype=torch.float64)  # type: ignore[arg-type]
         whole.load_state_dict(weights | {"0.weight": first.index_copy(1, columns, weights["0.weight"])})
+
+
+def _critics(
+    policy: Policy,
+    model: Model,
+    scales: dict[str, int],
+    extractor: Weights,
+    members: list[Weights],
+    scale: float,
+) -> Weights:
+    critics: Any = Critics(policy, len(members))
+    places, size = _fill_encoders(policy, critics.features, extractor, scales), critics.features.size
+    columns = [
+        *(places[name] for name in model.observations),
+        size + torch.arange(policy.distribution.encoded_size),
+    ]
+    for depth, layer in enumerate(critics.layers):
+        weight, bias = (
+            torch.stack([m[f"{2 * depth}.{part}"] for m in members]) for part in ("weight", "bias")
+        )
+        factor = scale if layer is critics.layers[-1] else 1.0
+        layer.weight.zero_()[:, slice(None) if depth else torch.cat(columns)] = (factor * weight.mT).float()
+        layer.bias.copy_(factor * bias[:, None])
+    return critics.state_dict(prefix="critics.")
 
 
 def _fill_encoders(policy: Policy, features: Any, extractor: Weights, scales: dict[str, int]) -> Weights:
