@@ -133,7 +133,7 @@ class Layout:
     def batch_shape(self, value: Any) -> tuple[int, ...]:
         """Empty for one member of the space, and otherwise the batch's size."""
         leaf = next(leaf for leaf in self.leaves.values() if leaf.numeric)
-        shape = np.shape(self._part(leaf, value))
+        shape = np.shape(self.part(leaf, value))
         return shape[:1] if len(shape) > len(leaf.shape) else ()
 
     def batch_size(self, batch: Any) -> int:
