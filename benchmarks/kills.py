@@ -173,7 +173,8 @@ class Run:
             rows = {"jsonl": [json.loads(line) for line in lines], "csv": list(csv.DictReader(table))}
         # How replay is cut into files depends on when it was saved. What it holds shows in the updates.
         del state["learner"]["files"]
-        state["learner"]["automatic"]["parts"].get("replay", {}).pop("segments", None)
+        for name in ("segments", "files"):
+            state["learner"]["automatic"]["parts"].get("replay", {}).pop(name, None)
         kept = {name: state[name] for name in ("policy", "learner", "training", "metrics", "best")}
         return dict(leaves(kept | rows | {"best policy": load_tree(self.folder / "best.safetensors")}))
 

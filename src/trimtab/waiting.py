@@ -3,8 +3,11 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 _waited = [0.0]
+watched: ContextVar[bool] = ContextVar("watched", default=False)
+"""Whether progress is on show, so that even a short wait should be explained."""
 
 
 def clock() -> float:

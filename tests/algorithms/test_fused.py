@@ -233,12 +233,13 @@ def test_what_is_not_covered_takes_the_general_path(algorithm, settings, acts_fu
 
     monkeypatch.setattr(Step, "_compile", no_compiler)
     trainer = pole(tt.PPO(rollout_steps=16, epochs=1, **algorithm), **settings).fit(iterations=1)
-    assert trainer._compute.paths == {"act": "fused" if acts_fused else "eager", "update": "eager"}
+    paths = {"act": "fused" if acts_fused else "eager", "update": "eager", "values": "eager"}
+    assert trainer._compute.paths == paths
 
 
 def test_a_recorded_path_is_binding():
     trainer = pole()
-    trainer._compute.paths.update(act="eager", update="eager")
+    trainer._compute.paths.update(act="eager", update="eager", values="eager")
     eager = pole(compile="off").fit(iterations=2)
     assert torch.equal(learner_of(trainer.fit(iterations=2)).adam.weights, learner_of(eager).adam.weights)
     trainer = pole(tt.PPO(activation="elu"))

@@ -109,8 +109,11 @@ def test_d2_the_joint_ratio_is_what_is_clipped():
     run = trainer(lambda: Noise(spaces.Discrete(2), spaces.MultiDiscrete([2, 2])), algorithm).fit(1)
     learner, ones = run._training.learner, np.ones((2, 2), np.float32)
     batch = learner.rollouts.batch(run.rollout, advantage=ones, target=ones)
-    log_prob = run.policy.distribution.log_prob(run.policy.outputs(batch.inputs)[0], batch.sample)
-    results = learner.step(batch.replace(log_prob=log_prob.detach() - 2 * math.log(1.15)))
+    # In each head, the action that was taken was then 1.15 times less likely than it is now.
+    now = run.policy.outputs(batch.inputs)[0].detach().view(4, 2, 2).softmax(-1)
+    taken = torch.nn.functional.one_hot(batch.sample.long(), 2).bool()
+    then = torch.where(taken, now / 1.15, 1 - now.flip(-1) / 1.15)
+    results = learner.step(batch.replace(acted=then.log().view(4, 4)))
     assert results["loss/policy"].item() == pytest.approx(-1.2)
     assert results["train/kl"].item() == pytest.approx(0.3225 - math.log(1.3225), rel=1e-4)
     assert results["train/gradient_norm"] == 0

@@ -91,7 +91,7 @@ def start_until_stalled(tmp_path, plan, step, seconds):
     write_toml(tmp_path / "plan.toml", plan)
     stall = {"STALL_AT_STEP": str(step), "STALL_SECONDS": str(seconds)}
     command = [sys.executable, "-c", "from trimtab.cli import main; main()", "sweep", "plan.toml"]
-    environment = os.environ | stall | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    environment = os.environ | stall | {"PYTHONPATH": os.pathsep.join(sys.path)}
     process = psutil.Popen(
         command,
         cwd=tmp_path,

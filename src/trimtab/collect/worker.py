@@ -70,7 +70,7 @@ class Worker:
         self, spec: WorkerSpec, index: int, policy: Policy, compute: Compute, envs: Envs | None = None
     ) -> None:
         """`envs` are its own, if they are open already."""
-        self.spec, self.index, self.policy = spec, index, policy
+        self.spec, self.index, self.policy, self.device = spec, index, policy, policy.device
         with self._scope("build"):
             envs = envs or open_envs(spec.task, spec.seed, spec.num_envs, spec.workers, index, batched=True)
             envs.compute = compute
@@ -80,7 +80,7 @@ class Worker:
 
     def _scope(self, *name: str | int) -> Any:
         seed = derive_seed(self.spec.seed, "worker", self.index, *name)
-        return torch_scope(seed, self.spec.threads, self.policy.device)
+        return torch_scope(seed, self.spec.threads, self.device)
 
     def rows(self, request: Request, stride: int) -> Iterator[tuple[Rollout, int, int]]:
         with self._scope(request.number):
@@ -94,7 +94,7 @@ class Worker:
         with self._scope("harvest"):
             summaries = []
             if self.policy.transforms.stateful:
-                valid, device = np.flatnonzero(rollout.valid), self.policy.device
+                valid, device = np.flatnonzero(rollout.valid), self.device
                 seen = {
                     name: torch.from_numpy(array.reshape(-1, *array.shape[2:]).take(valid, 0)).to(device)
                     for name, array in rollout.inputs.items()

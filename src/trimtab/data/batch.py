@@ -30,7 +30,7 @@ class Batch(dict[str, Tensor]):
         for name, column in columns.items():
             if name in ("inputs", "next_inputs") and isinstance(column, Mapping):
                 batch.update({f"{name}/{field}": tensor for field, tensor in column.items()})
-            elif isinstance(column, Tensor) and not hasattr(Batch, name):
+            elif isinstance(column, Tensor) and name not in _METHODS:
                 batch[name] = column
             else:
                 raise TrimtabError(f"A batch's '{name}' must be a tensor, under a name that no method has.")
@@ -68,6 +68,9 @@ class Batch(dict[str, Tensor]):
         counted = (batch.valid & (rows >= 0)).float()
         weight = counted / counted.sum().clamp(min=1)
         return batch.replace(weight=weight, ended=batch.ended.view_as(self["rows"]))
+
+
+_METHODS = frozenset(dir(Batch))
 
 
 def _rows(values: Tensor, rows: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from numba.core import caching, cgutils, compiler, serialize
 
 from trimtab.errors import TrimtabError, notify
 from trimtab.storage import write_atomically
-from trimtab.waiting import waiting
+from trimtab.waiting import waiting, watched
 
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -82,7 +82,8 @@ class _Cache(caching.NullCache):
         try:
             stored = self._path(sig, target_context.codegen()).read_bytes()
         except OSError:
-            _announce()
+            if watched.get():
+                _announce()
             return None
         checksum, code = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
         if hashlib.sha256(code).digest() != checksum:
@@ -112,7 +113,7 @@ class _Cache(caching.NullCache):
 
 @functools.cache
 def _announce() -> None:
-    notify("Compiling trimtab's kernels, once for this machine. This takes some seconds.")
+    notify("Compiling the kernels, once for this machine. This takes some seconds.")
 
 
 @functools.cache

@@ -52,6 +52,7 @@ class Rollouts(Part):
         self.returns = Statistics(())
         self.register_buffer("discounted", torch.zeros(learner.context.num_envs, dtype=torch.float64))
         self.faster_values: Callable[[Arrays], np.ndarray] | None = None
+        self._chunk = IMAGE_CHUNK if learner.policy.convolutional else VALUE_CHUNK
         self._values = learner.context.compute.step("values", self._value, learner.policy, training=False)
 
     def begin(self, iteration: int, touched: bool) -> None:
@@ -79,7 +80,7 @@ class Rollouts(Part):
         """The critic's value for each row."""
         policy, found = self.learner.policy, []
         tensors = tensors_over({name: np.ascontiguousarray(inputs[name]) for name in policy.input_spaces})
-        count, size = len(next(iter(tensors.values()))), IMAGE_CHUNK if policy.convolutional else VALUE_CHUNK
+        count, size = len(next(iter(tensors.values()))), self._chunk
         if whole := count - count % size:
             chunks = {name: rows[:whole].unflatten(0, (-1, size)) for name, rows in tensors.items()}
             found.append(self._values.over({}, **chunks)["values"].cpu().numpy().ravel())
@@ -131,18 +132,20 @@ class Rollouts(Part):
         return self.table(inputs, columns, rows)
 
     def table(self, inputs: Arrays, columns: Arrays, rows: Tensor | None = None) -> Batch:
-        def tensors(arrays: Arrays) -> dict[str, Tensor]:
-            return {k: torch.from_numpy(a).flatten(0, 1).to(self.learner.device) for k, a in arrays.items()}
-
+        arrays = {f"inputs/{name}": array for name, array in inputs.items()} | columns
         rows = self.minibatches(columns["valid"].shape)[0] if rows is None else rows
-        return Batch.of(inputs=tensors(inputs), rows=rows, **tensors(columns))
+        flat = tensors_over({k: a.reshape(a.shape[0] * a.shape[1], *a.shape[2:]) for k, a in arrays.items()})
+        if (device := self.learner.device).type != "cpu":
+            flat = {name: tensor.to(device) for name, tensor in flat.items()}
+        return Batch.of(rows=rows, **flat)
 
     def minibatches(self, shape: tuple[int, ...], size: int | None = None) -> Tensor:
         """One epoch's row numbers, [minibatches, sequence length, sequences]; -1 pads."""
         length = min(self.learner.settings.sequence_length, shape[0]) if self.learner.policy.recurrent else 1
         sequences = _sequences(*shape, length)
         count = len(sequences) if size is None else min(max(size // length, 1), len(sequences))
-        padding = np.full((-len(sequences) % count, length), -1)
-        shuffled = np.concatenate([sequences.take(self.learner.rng.permutation(len(sequences)), 0), padding])
+        shuffled = sequences.take(self.learner.rng.permutation(len(sequences)), 0)
+        if padding := -len(sequences) % count:
+            shuffled = np.concatenate([shuffled, np.full((padding, length), -1)])
         batches = np.ascontiguousarray(shuffled.reshape(-1, count, length).transpose(0, 2, 1))
         return torch.from_numpy(batches).to(self.learner.device)
