@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,6 @@ from trimtab.policies.look_back import LookBack
 from trimtab.policies.policy import MEMORY, Policy
 from trimtab.seeding import stream
 from trimtab.spaces.layout import Arrays
-from trimtab.waiting import clock
 
 
 class Collector:
@@ -80,9 +80,9 @@ class Collector:
             looped = loops and (acting := actor.loop(start)) and envs.run(acting, raw, start, stop)
             for t in () if looped else range(start, stop):
                 actor.act(t)
-                began = clock()
+                began = perf_counter()
                 any_ended = envs.step(raw, t)
-                env_seconds += clock() - began
+                env_seconds += perf_counter() - began
                 if lessons:
                     any_ended |= lessons.draw(raw, rollout, t, envs.call)
                 if self.history:

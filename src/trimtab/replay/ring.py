@@ -195,7 +195,7 @@ class Ring:
             for name, pool in self.finals.items():
                 self.finals[name] = memory.allocate((rows, *pool.shape[1:]), pool.dtype, self.folder)
                 self.finals[name][: len(pool)] = pool
-            self._pool_rows = rows
+            self._pool_rows, self._gathering = rows, ([], None)
 
     def open_ends(self) -> tuple[np.ndarray, np.ndarray]:
         """The environments that are in mid-episode, and the slots of their newest steps."""
@@ -261,7 +261,12 @@ class Ring:
             for name in self.frames.keys() - self.stacks.keys():
                 moves += [(batch.observations[name], 5, self.frames[name], 0)]
                 moves += [(batch.next_observations[name], 5, self.frames[name], 1)]
-            self._gathering = arrays, Mover(places, moves)
+            successors = batch.next_observations
+            lasts = [
+                (successors[name][:, -1] if name in self.stacks else successors[name], 3, pool, 4)
+                for name, pool in self.finals.items()
+            ]
+            self._gathering = arrays, Mover(places, moves), Mover(places, lasts)
         found = self._gathering[1].places
         ends = kernels.follow(
             self.marks, self.rewards, self.counts, batch.indices, gamma, n_step,
@@ -273,11 +278,8 @@ class Ring:
             column = self.frames[name]
             column.take(self._stack(batch.indices, 0, depth), 0, batch.observations[name], "clip")
             column.take(self._stack(batch.indices, found[2], depth), 0, batch.next_observations[name], "clip")
-        for name, pool in self.finals.items() if ends else ():
-            successors = batch.next_observations[name]
-            (successors[:, -1] if name in self.stacks else successors)[found[3, :ends]] = pool[
-                found[4, :ends]
-            ]
+        if ends:
+            self._gathering[2](ends)
 
     def _stack(self, indices: np.ndarray, ahead: np.ndarray | int, depth: int) -> np.ndarray:
         """The slots [B, depth] of the frames seen `ahead` steps after each index, oldest first."""

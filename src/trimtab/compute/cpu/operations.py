@@ -26,6 +26,7 @@ _FORMULAS = {
     "pow": "power({self}, {exponent})",
     "sign": "({self} > 0) - ({self} < 0)",
     "sgn": "({self} > 0) - ({self} < 0)",
+    "frac": "{self} - std::trunc({self})",
     "round": "std::nearbyint({self})",
     "atan2": "std::atan2({self}, {other})",
     "addcmul": "{self} + {value} * {tensor1} * {tensor2}",
