@@ -29,6 +29,8 @@ class Rollout:
     truncated: np.ndarray
     valid: np.ndarray
     """False at the reset steps of a next-step-autoreset VectorEnv, which count as terminated."""
+    worth: float = 1
+    """How many of the run's steps a valid entry stands for: in a game, several agents share one."""
 
     @property
     def ended(self) -> np.ndarray:
@@ -50,6 +52,8 @@ class Rollout:
         joined: dict[str, Any] = {}
         for field in dataclasses.fields(Rollout):
             values = [getattr(part, field.name) for part in parts]
+            if field.name == "worth":
+                continue
             if isinstance(values[0], dict):
                 joined[field.name] = {k: np.concatenate([value[k] for value in values], 1) for k in values[0]}
             else:

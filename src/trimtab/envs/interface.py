@@ -18,6 +18,8 @@ from trimtab.spaces.batches import bounds, first_fault
 from trimtab.spaces.layout import Arrays, Layout
 from trimtab.storage import check_storable
 
+CENTRAL, CENTRAL_BESIDE = "central", "@central"
+"""A central critic's field: in an observation that is a Dict, and beside one that is not nested."""
 Reset = Callable[[Any, int, dict[str, Any] | None], tuple[Any, dict[str, Any]]]
 
 
@@ -93,6 +95,12 @@ class Interface:
     observation_space: gym.Space
     action_space: gym.Space
     mask_source: MaskSource | None
+    agents: tuple[str, ...] = ()
+    """In a game: the agents that share this policy. Each environment has a column for each, in this order."""
+    turns: bool = False
+    """Whether they take turns. If not, a row's columns are from the same moment."""
+    central: str | None = None
+    """The field, added to their own observation, that only a central critic sees."""
 
     @classmethod
     def of(cls, env: Any, options: dict[str, Any] | None = None, reset: Reset = reset) -> "Interface":

@@ -104,7 +104,7 @@ class Replay(Part):
                 learner.steps += 1
             return
         made = self._updates_due()
-        vars(learner)["steps"] += self.store.add(  # A Module's own __setattr__ is slow.
+        vars(learner)["steps"] += rollout.worth * self.store.add(  # A Module's own __setattr__ is slow.
             rollout.inputs, rollout.finals, {"sample": rollout.samples}, rollout.rewards,
             rollout.terminated, rollout.truncated, rollout.valid, start, stop,
         )  # fmt: skip

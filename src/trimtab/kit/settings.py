@@ -85,6 +85,8 @@ class Algorithm(Settings):
                 "This processor has no bfloat16 arithmetic, so the run uses float32, which is faster here."
             )
         interface = context.interface
+        if interface.central:
+            own["critic_fields"] = tuple(dict.fromkeys((*own.get("critic_fields", ()), interface.central)))
         if own.get("critic") == "auto":
             apart = own["critic_hidden"] is not None or own["critic_network"] or own["critic_fields"]
             apart = apart or Architecture(network=(own | architecture)["network"]).whole
@@ -239,6 +241,8 @@ class WithCritic(Settings):
     """The critics' step size. By default, `learning_rate`."""
     critic_fields: tuple[str, ...] = ()
     """Observation fields that only the critics see. The deployed policy does not ask for them."""
+    central_critic: bool = False
+    """With several agents, critics also see the environment's `state()`, or else all observations."""
 
     def _architecture(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("critic_hidden", "critic_network", "critic_fields")}

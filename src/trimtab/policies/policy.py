@@ -10,6 +10,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from trimtab.compute.attributes import attributes_of, load_attributes
+from trimtab.envs.interface import CENTRAL_BESIDE
 from trimtab.envs.masks import MASK, MaskSource, as_mask, check_masks, mask_from_observation
 from trimtab.errors import TrimtabError, did_you_mean, notify
 from trimtab.policies.architecture import Architecture
@@ -64,6 +65,8 @@ class Policy(nn.Module):
             self.transforms.action_spaces, architecture.discrete, architecture.continuous
         )
         self.private = {name: self.observations.leaves.pop(name) for name in _private(fields, architecture)}
+        if CENTRAL_BESIDE in self.private:  # The agent's own observation is not nested.
+            self.observations = Layout(observation_space["observation"])  # type: ignore[index]
         for flatten in self.transforms.find(Flatten):
             flatten.private = list(self.private)  # type: ignore[assignment]
         self.transforms.build(fields, self.distribution.encoded_size, architecture.network is not None)

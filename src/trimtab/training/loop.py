@@ -86,6 +86,11 @@ class Training:
                     run_dir and dataset.fingerprint(),
                 )
             assert interface
+            if getattr(algorithm, "central_critic", False):
+                raise TrimtabError(
+                    f"{name} with a central critic or a mixer needs a task with several agents. For one "
+                    "agent, critic_fields names what only the critic sees."
+                )
             shared = compute, metrics, config.seed, self.num_envs, run_dir
             self.learner, self.fixed = build(algorithm, Context(interface, transforms, *shared, dataset))
             if dataset and not self.learner.find(Replay):
