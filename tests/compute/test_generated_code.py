@@ -83,6 +83,10 @@ def test_integers_booleans_and_conversions():
             "narrow": lambda x, y: x.to(torch.uint8) + y.to(torch.uint8) * 3,
             "mixed": lambda x, y: torch.stack([x / y, x * 0.5, (x > 2.5).float(), x.float().exp().log()]),
             "truncated": lambda x, y: (x / 7).long() + (x > 0).sum() + (x > 0).any() + (x > 0).all(),
+            "logic": lambda x, y: (
+                x.clone().logical_and_(y) + x.clone().logical_or_(y) + (x * 1.5).to(torch.uint8)
+            ),
+            "ties": lambda x, y: (x * 0.1 - x.clone() * 0.1 != 0) | (x > 0).max(0).indices.bool(),
             "wide": lambda x, y: x.abs().to(torch.uint16).to(torch.uint64).double(),
             "constants": lambda x, y: torch.arange(50) + torch.tensor([2]).add_(x[:1]) + x.new_full((), 7),
         },

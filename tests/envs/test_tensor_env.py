@@ -187,6 +187,31 @@ def test_a_curriculum_reaches_the_loop_and_is_resumed(mode, tmp_path):
         assert trainer.fit(iterations=6).rollout.rewards[0].tolist() == list(range(2, 10))
 
 
+def test_a_curriculum_is_checked_and_reaches_through_wrappers():
+    with trainer_of(type("Whole", (Stairs,), {"level": torch.tensor(1)})) as trainer:
+        trainer.envs.set_attr("rise", list(trainer.envs.get_attr("rise")))
+        for name, value, message in [("level", 0.5, "cannot hold"), ("rise", [*range(8)], "a row for each")]:
+            with pytest.raises(tt.TrimtabError, match=message):
+                trainer.envs.set_attr(name, value)
+    paying = type("Paying", (Counter,), {"pay": 1, "step": lambda self, s, a, n: (s + 1, self.pay, False)})
+    with trainer_of(paying, wrappers=[gym.wrappers.RecordEpisodeStatistics]) as trainer:
+        trainer.envs.set_attr("pay", 4)
+        assert (trainer.fit(iterations=1).rollout.rewards == 4).all()
+
+
+def test_layers_drawn_at_random_are_the_same_in_every_copy():
+    class Modelled(Counter):
+        def __init__(self):
+            self.model = torch.nn.Linear(1, 1)
+
+        def step(self, state, action, noise):
+            return state, self.model(state)[:, 0], False
+
+    with trainer_of(Modelled, workers=2, backend="inline").fit(iterations=1) as trainer:
+        (reward,) = set(trainer.rollout.rewards.ravel())
+        assert trainer.evaluate(episodes=2).mean_return == pytest.approx(3 * reward)
+
+
 def test_one_that_cannot_be_traced_runs_eagerly_and_says_why(caplog):
     class Branching(Counter):
         def step(self, state, action, noise):

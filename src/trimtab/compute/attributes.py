@@ -1,15 +1,20 @@
 """What users' modules keep outside `state_dict`: numbers, arrays and tensors in plain attributes."""
 
 import argparse
+import io
 import random
 import sys
 import types
+import zlib
 from collections import deque
 from collections.abc import Iterator, Sized
+from contextlib import suppress
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
+from gymnasium.wrappers.utils import RunningMeanStd
 from torch import Tensor, nn
 
 _LIBRARIES = {"torch", "numpy", "gymnasium", "trimtab", *sys.stdlib_module_names}
@@ -24,7 +29,7 @@ def is_library(module_name: str | None) -> bool:
 
 def is_record(value: Any) -> bool:
     """Whether it is an object of the user's, whose state is its attributes."""
-    if isinstance(value, types.SimpleNamespace | argparse.Namespace):
+    if isinstance(value, types.SimpleNamespace | argparse.Namespace | RunningMeanStd):
         return True
     ours = any(kind.__module__.startswith("trimtab.") for kind in type(value).__mro__)
     return isinstance(getattr(value, "__dict__", None), dict) and not (
@@ -63,6 +68,19 @@ def _slots(module: nn.Module) -> Iterator[tuple[str, Any, Any, Any]]:
         skipped = _BOOKKEEPING | getattr(part, "_transient", set()) | {"_transient"}
         yield from walk(name, vars(part), [key for key in vars(part) if key not in skipped], _DEPTH)
         yield from walk(f"{name}._buffers", part._buffers, sorted(part._non_persistent_buffers_set), 0)
+
+
+def held_by(module: nn.Module) -> Iterator[tuple[str, Any]]:
+    """Each object, container and tensor in the plain attributes of users' layers, however deep, by name."""
+    waiting = [(f"{place}.{key}".lstrip("."), value) for place, _, key, value in _slots(module)]
+    for name, value in waiting:
+        if not isinstance(value, bool | int | float | str | nn.Module | None):
+            yield name, value
+        if isinstance(value, dict | list | tuple | deque) and len(value) <= 1000 and _is_data(value):
+            waiting += (
+                (f"{name}.{k}", v)
+                for k, v in (value.items() if isinstance(value, dict) else enumerate(value))
+            )
 
 
 def attributes_of(module: nn.Module) -> dict[str, dict[Any, Any]]:
@@ -104,13 +122,26 @@ def hidden_parameters(module: nn.Module) -> list[str]:
 def opaque_state(module: nn.Module) -> dict[str, Any]:
     """For each attribute that `attributes_of` leaves out, a mark that differs once it has changed."""
     return {
-        f"{place}.{key}".lstrip("."): (id(value), len(value) if isinstance(value, Sized) else None)
-        if not isinstance(value, Iterator)
-        else object()
+        f"{place}.{key}".lstrip("."): _mark(value)
         for place, _, key, value in _slots(module)
         if not (_is_data(value) or isinstance(value, Tensor | np.ndarray) or callable(value))
         and _generator_state(value) is None
     }
+
+
+def _mark(value: Any) -> Any:
+    if isinstance(value, Iterator):
+        return object()
+    walked = (
+        is_record(value) or isinstance(value, list | tuple) or type(value).__module__.startswith("trimtab.")
+    )
+    if not (walked or (isinstance(value, dict) and all(isinstance(key, str | int) for key in value))):
+        with suppress(Exception):  # Files, locks and the like are no state to save.
+            pickler = cloudpickle.Pickler(stream := io.BytesIO())
+            pickler.fast = True  # So that the bytes depend on values alone.
+            pickler.dump(value)
+            return zlib.crc32(stream.getbuffer())
+    return id(value), len(value) if isinstance(value, Sized) else None
 
 
 def _is_data(value: Any, depth: int = _DEPTH) -> bool:

@@ -11,17 +11,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trimtab.compute.attributes import held_by, is_record
 from trimtab.compute.scope import forked_generators
 
 _CONTAINERS = (list, dict, set, deque, np.ndarray)
 
 
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:
-    """Parameters, buffers, and tensors held as plain attributes."""
+    """Parameters, buffers, and tensors held in plain attributes."""
     tensors: dict[str, Tensor] = dict(module.named_parameters()) | dict(module.named_buffers())
     for prefix, part in module.named_modules():
         tensors |= {_join(prefix, k): v for k, v in vars(part).items() if isinstance(v, Tensor)}
-    return tensors
+    known = set(tensors.values())
+    return tensors | {k: v for k, v in held_by(module) if isinstance(v, Tensor) and v not in known}
 
 
 @contextmanager
@@ -32,6 +34,8 @@ def undone(module: nn.Module) -> Iterator[list[str]]:
     """
     values = [(tensor, tensor.detach().clone()) for tensor in tensors_of(module).values()]
     attributes = [(prefix, part, _Saved(vars(part))) for prefix, part in module.named_modules()]
+    deeper = {name: vars(value) if is_record(value) else value for name, value in held_by(module)}
+    inner = _Saved({name: value for name, value in deeper.items() if not isinstance(value, Tensor)})
     python_state, numpy_state = random.getstate(), np.random.get_state()
     device = values[0][0].device if values else torch.device("cpu")
     changed: list[str] = []
@@ -41,6 +45,7 @@ def undone(module: nn.Module) -> Iterator[list[str]]:
     finally:
         for prefix, part, saved in attributes:
             changed += [_join(prefix or type(part).__name__, str(name)) for name in saved.restore()]
+        changed += inner.restore()
         for tensor, value in values:
             if not torch.equal(tensor, value):
                 tensor.data.copy_(value)

@@ -117,6 +117,11 @@ class Step:
         return repeated.into
 
     @property
+    def watches(self) -> bool:
+        """Whether it holds values of users' layers, which may change while the structure does not."""
+        return self._watch.tracing
+
+    @property
     def decided(self) -> bool:
         return self._run is not None
 
@@ -188,7 +193,7 @@ class Step:
         return {key: value.detach() if value.requires_grad else value for key, value in outputs.items()}
 
     def _choose(self, inputs: Tensors) -> Function:
-        self._watch.read = {}
+        self._watch.read, self._watch.tracing = {}, False
         compute, recorded = self.compute, self.compute.paths.get(self.name)
         if compute.mode == "off" or recorded == "eager":
             compute.paths[self.name] = "eager"
@@ -197,6 +202,7 @@ class Step:
         with undone(self.module) as changed, self._watch.reading():
             self._eager(_cloned(inputs))
         if departure := self._watch.departure():
+            self._watch.read, self._watch.tracing = {}, False
             compute.fall_back(self.name, departure)
             return self._eager
         try:

@@ -1,7 +1,9 @@
 """Notices when the user touches a module in a way that eager code would see and a trace would not."""
 
+import functools
 import inspect
 import operator
+import types
 import zlib
 from collections import deque
 from collections.abc import Iterator
@@ -17,6 +19,8 @@ from trimtab.compute.attributes import is_library, is_record, users_layers
 
 _TENSORS = ("_parameters", "_buffers")
 _CODE = ("_modules", "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_WRAPPERS = property, staticmethod, classmethod, functools.partial, types.MethodType
+_WRAPPED = "fget", "__func__", "__self__", "func", "args", "keywords"
 _GLOBAL_HOOKS = every_module._global_forward_hooks, every_module._global_forward_pre_hooks
 
 
@@ -28,13 +32,20 @@ class Structure:
         self._code = [own[table] for own in self._attributes for table in _CODE] + list(_GLOBAL_HOOKS)
         self._tensors = [own[table] for own in self._attributes for table in _TENSORS]
         self._parameters = list(module.parameters())
+        # Such as Normalize's clip. Users' layers are watched more closely.
+        ours = [
+            vars(part) for part in module.modules() if type(part).__module__ == "trimtab.policies.transforms"
+        ]
+        self._numbers = [(own, key) for own in ours for key in own if type(own[key]) in (int, float)]
         self._seen = self._look()
+        self.hooks = [code for code in self._seen[0] if not isinstance(code, nn.Module)]
 
     def _look(self) -> tuple[list[Any], list[Any]]:
         code = [*chain.from_iterable(table.values() for table in self._code if table)]
         code += [own["forward"] for own in self._attributes if "forward" in own]
         code += [hook for p in self._parameters if p._backward_hooks for hook in p._backward_hooks.values()]
         tensors = [*chain.from_iterable(table.values() for table in self._tensors if table)]
+        tensors += [own[key] for own, key in self._numbers]
         return code, tensors + [parameter.requires_grad for parameter in self._parameters]
 
     def changed(self) -> bool:
@@ -51,11 +62,13 @@ class Watch:
         self.module = module
         self.built = self._latest = Structure(module)
         self._values = {
-            (name, key): _outline(value, [])
+            (name, key): _outline(_attribute(part, key), [])
             for name, part in users_layers(module).items()
-            for key, value in vars(part).items()
+            for key in vars(part)
             if key not in (*_TENSORS, *_CODE)
         }
+        self._hooks = self.built.hooks and _outline(self.built.hooks, [])
+        self.tracing = False
         self.read: dict[tuple[str, str], nn.Module] = {}
         self._tensors: list[Tensor] = []
 
@@ -74,21 +87,24 @@ class Watch:
             yield
         finally:
             del nn.Module.__getattribute__
+        self.tracing = bool(self.read or self._hooks)
 
     def departure(self) -> str | None:
         """What has changed that a trace would freeze, if anything."""
         self._tensors = []
         for (name, key), part in self.read.items():
-            outline = _outline(inspect.getattr_static(part, key, None), self._tensors)
+            outline = _outline(_attribute(part, key), self._tensors)
             if self._values.setdefault((name, key), outline) != outline:
                 return f"{name or type(part).__name__}.{key} has changed (keep such state in a buffer)"
+        if self._hooks and _outline(self.built.hooks, self._tensors) != self._hooks:
+            return "a value that a hook reads has changed (keep such state in a buffer)"
         return "a layer or a hook has been added or replaced" if self.built.code_changed() else None
 
     def touched(self) -> bool:
         """Whether anything has changed since this was last asked."""
         tensors = self._tensors
-        if self.read and (self.departure() or not _identical(tensors, self._tensors)):
-            self.read = {}
+        if self.tracing and (self.departure() or not _identical(tensors, self._tensors)):
+            self.read, self.tracing = {}, False
         elif not self._latest.changed():
             return False
         self._latest = Structure(self.module)
@@ -99,11 +115,12 @@ def _identical(first: list[Any], second: list[Any]) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
-def _outline(value: Any, tensors: list[Tensor], depth: int = 5) -> Any:
+def _outline(value: Any, tensors: list[Tensor], depth: int = 6, seen: set[int] | None = None) -> Any:
     """Equal for as long as code that reads the value computes the same. Tensors go into `tensors`."""
+    seen = set() if seen is None else seen
 
-    def each(values: Any) -> list[Any]:
-        return [_outline(item, tensors, depth - 1) for item in islice(values, 10_000)]
+    def each(values: Any, step: int = 1) -> list[Any]:
+        return [_outline(item, tensors, depth - step, seen) for item in islice(values, 10_000)]
 
     if value is None or isinstance(value, int | float | str | np.generic):
         return repr(value)
@@ -118,13 +135,29 @@ def _outline(value: Any, tensors: list[Tensor], depth: int = 5) -> Any:
         return len(value), each(chain.from_iterable(value.items()))
     if isinstance(value, list | tuple | deque | set):
         return len(value), each(value)
-    if isinstance(value, property) or inspect.ismethod(value):
-        return each([getattr(value, "fget", None) or getattr(value, "__func__", None)])
+    if isinstance(value, nn.Module) or inspect.ismodule(value) or id(value) in seen:
+        return id(value)
+    seen.add(id(value))
+    if isinstance(value, _WRAPPERS):
+        return each((getattr(value, name, None) for name in _WRAPPED), 0)
     if inspect.isfunction(value) and not is_library(value.__module__):
         return value.__code__, each(_surroundings(value))
-    if is_record(value) and not (isinstance(value, nn.Module) or inspect.ismodule(value)):
-        return type(value), each([vars(value)])
+    if inspect.isclass(value) and not issubclass(value, nn.Module):
+        own = (vars(kind) for kind in value.__mro__ if not is_library(kind.__module__))
+        return value, each(
+            item for table in own for key, item in table.items() if key[:2] != "__" or key == "__call__"
+        )
+    if is_record(value) or (hasattr(value, "__slots__") and not is_library(type(value).__module__)):
+        slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
+        return each(
+            [type(value), getattr(value, "__dict__", None), [getattr(value, name, None) for name in slots]], 0
+        )
     return id(value)
+
+
+def _attribute(part: nn.Module, key: str) -> list[Any]:
+    """Also what it overrides, which `super()` reaches."""
+    return [table[key] for table in map(vars, (part, *type(part).__mro__)) if key in table]
 
 
 def _surroundings(function: Any) -> Iterator[Any]:

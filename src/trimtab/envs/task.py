@@ -8,7 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
+import torch
 
+from trimtab.compute.scope import torch_scope
 from trimtab.envs import atari, making
 from trimtab.envs.digests import digest, fingerprint
 from trimtab.envs.scenarios import Head
@@ -144,12 +146,12 @@ class Task:
         arguments = self.env_args
         if self._size_parameter():
             arguments = arguments | {"num_envs": batch or self.own_size or EVALUATION_ENVS}
-        if not isinstance(self.make_env, str):
-            env = making.call(self.make_env, arguments)
-        else:
-            env = making.make_env(self.make_env, **arguments)
-            if batch and self.make_env.startswith("trimtab/") and not self.wrappers:
-                env = making.make_batched(self.make_env, batch, arguments)
+        env = self._made(arguments)
+        if isinstance(env, TensorEnv):  # Layers that it draws at random must be the same in every copy.
+            with torch_scope(0, torch.get_num_threads(), "cpu"):
+                env = self._made(arguments)
+        if batch and (self.name or "").startswith("trimtab/") and not self.wrappers:
+            env = making.make_batched(str(self.name), batch, arguments)
         if isinstance(env, TensorEnv) and (self.wrappers or not batch):
             env = env.as_gymnasium()
         for wrapper in self.wrappers:
@@ -163,6 +165,11 @@ class Task:
             )
         self._in_use[id(env.unwrapped)] = env.unwrapped
         return env
+
+    def _made(self, arguments: dict[str, Any]) -> Any:
+        if isinstance(self.make_env, str):
+            return making.make_env(self.make_env, **arguments)
+        return making.call(self.make_env, arguments)
 
     def release(self, env: Any) -> None:
         if hasattr(env, "unwrapped"):

@@ -14,6 +14,7 @@ from trimtab.compute.step import Compute, Tensors, tensors_over
 from trimtab.data.rollout import Rollout
 from trimtab.envs import masks
 from trimtab.envs.base import Envs, require_even
+from trimtab.envs.digests import digest
 from trimtab.envs.interface import Interface, Reader, all_finite
 from trimtab.envs.masks import MASK
 from trimtab.envs.orders import Order, values_for
@@ -222,19 +223,29 @@ class TensorEnvs(Envs):
 
     def carry_out(self, order: Order) -> list[Any]:
         """A tensor is set in place, which compiles nothing. A new number is compiled in."""
-        held = getattr(self.env, order["name"], None)
-        if order["kind"] == "set" and isinstance(held, Tensor):
-            values = values_for(order, self.indices)
+        name, held = order["name"], getattr(self.env, order["name"], None)
+        values = values_for(order, self.indices) if order["kind"] == "set" else []
+        if values and isinstance(held, Tensor):
             try:
-                held.detach().copy_(torch.as_tensor(np.array(values if order["each"] else values[0])))
+                wanted = torch.as_tensor(np.array(values if order["each"] else values[0]))
+                if not (
+                    held.is_floating_point() or torch.equal(wanted.to(held.dtype).double(), wanted.double())
+                ):
+                    raise ValueError(f"it cannot hold {wanted.tolist()}")
+                held.detach().copy_(wanted)
             except (RuntimeError, TypeError, ValueError) as error:
                 raise TrimtabError(
-                    f"'{order['name']}' is a tensor of shape {tuple(held.shape)}: {error}"
+                    f"'{name}' is a {held.dtype} tensor of shape {tuple(held.shape)}: {error}"
                 ) from error
             return [None] * self.size
+        if values and order["each"]:
+            if len(set(map(digest, order["args"]))) > 1:
+                raise TrimtabError(f"For a value in each copy, make '{name}' a tensor with a row for each.")
+            order = order | {"each": False}
         results = super().carry_out(order)
         if order["kind"] != "get":
             self.simulate.settle()
+            self.simulate.reopen()
         return results
 
     def state_dict(self) -> dict[str, Any]:
@@ -259,7 +270,7 @@ class TensorEnvs(Envs):
             ) from error
         load_attributes(self.env, state["attributes"])
         if state["path"]:
-            self.compute.paths.setdefault("simulate", state["path"])
+            self.compute.paths["simulate"] = state["path"]
         self.simulate.settle()
         return {}
 

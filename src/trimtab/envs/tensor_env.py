@@ -161,11 +161,24 @@ def stacked(scenarios: Any) -> Tensors:
     return {key: column.float() if column.is_floating_point() else column for key, column in columns.items()}
 
 
+_VIEWS_OWN = "observation_space", "action_space", "_calls", "_state", "_elapsed"
+
+
 class View(gym.Env):
     def __init__(self, simulator: TensorEnv) -> None:
         self.simulator, self._calls = simulator.eval(), Calls(simulator, 1)
         self.observation_space, self.action_space = simulator.observation_space, simulator.action_space
         self.spec = gym.envs.registration.EnvSpec("TensorEnv-v0", max_episode_steps=simulator.max_steps)
+
+    def __getattr__(self, name: str) -> Any:
+        """The simulator's own attributes show through, so that `trainer.envs` reaches them under wrappers."""
+        if "simulator" not in vars(self) or hasattr(TensorEnv, name):
+            raise AttributeError(name)
+        return getattr(self.simulator, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        theirs = name not in (*vars(self), *dir(type(self)), *_VIEWS_OWN) and hasattr(self, name)
+        setattr(self.simulator, name, value) if theirs else super().__setattr__(name, value)
 
     @torch.no_grad()
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:

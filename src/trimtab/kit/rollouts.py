@@ -56,7 +56,7 @@ class Rollouts(Part):
         self._values = learner.context.compute.step("values", self._value, learner.policy, training=False)
 
     def begin(self, iteration: int, touched: bool) -> None:
-        if touched:
+        if touched or self._values.watches:
             self._values.refresh()
 
     def episodes_cut(self, envs: Sequence[int]) -> None:

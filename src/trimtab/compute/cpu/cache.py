@@ -25,7 +25,7 @@ from trimtab.storage import write_atomically
 from trimtab.waiting import waiting
 
 _LIBRARY, _CHECKSUM = "step.so", "sha256"
-_FLAGS = "-std=c++17 -O2 -shared -fPIC -w -fopenmp-simd -fwrapv -fno-strict-aliasing -ffp-contract=fast"
+_FLAGS = "-std=c++17 -O2 -shared -fPIC -w -fopenmp-simd -fwrapv -fno-strict-aliasing -ffp-contract=off"
 _FLAGS += " -fno-math-errno -fno-trapping-math -ftree-vectorize"
 _FLAGS += " -march=native -mprefer-vector-width=512" if platform.machine() in ("x86_64", "AMD64") else ""
 

@@ -108,6 +108,8 @@ class Foreign:
     arguments: Any
     results: Sequence[View | None]
     accesses: Sequence[Access]
+    grad_mode: bool
+    """Some operations keep what their gradient needs only in this mode."""
 
 
 Statement = Assignment | Call | Foreign

@@ -42,9 +42,6 @@ _FORMULAS = {
     "bitwise_xor": "{self} ^ {other}",
     "bitwise_not": "inverted({self})",
     "__rshift__": "{other} < T(8 * sizeof(T)) ? {self} >> {other} : -T({self} < 0)",
-    "logical_and": "{self} & {other}",
-    "logical_or": "{self} | {other}",
-    "logical_not": "!{self}",
     "relu": "{self} < 0 ? T(0) : {self}",
     "threshold_backward": "{self} <= {threshold} ? T(0) : {grad_output}",
     "leaky_relu": "{self} > 0 ? {self} : {self} * {negative_slope}",
@@ -77,7 +74,8 @@ _FLOAT_ONLY = "sqrt expm1 sin cos tan asin acos atan sinh cosh atanh erf erfc fl
 _FORMULAS |= {name: f"std::{name}({{self}})" for name in _FLOAT_ONLY.split()}
 _SIGNS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _COMPARISONS = {name: f"{{self}} {sign} {{other}}" for name, sign in _SIGNS.items()}
-_COMPARISONS["isnan"] = "{self} != {self}"
+_COMPARISONS |= {"isnan": "{self} != {self}", "logical_not": "!{self}"}
+_COMPARISONS |= {"logical_and": "!!{self} & !!{other}", "logical_or": "!!{self} | !!{other}"}
 _FOLDS = {"sum": "total", "mean": "total", "amax": "largest", "amin": "smallest", "any": "largest"}
 _FOLDS |= {
     "max": "largest",
@@ -126,6 +124,8 @@ def _elementwise(key: str, arguments: dict[str, Any], out: View) -> Statements:
     for name in dict.fromkeys(field for _, field, _, _ in string.Formatter().parse(formula) if field):
         value = arguments[name]
         term = f"{{{len(operands)}}}" if isinstance(value, View) else _literal(value)
+        if dtype.itemsize < 4 and dtype != torch.bool:
+            term = f"int64_t({term})"  # From a float, that wraps as PyTorch does.
         operands += [value] * isinstance(value, View)
         terms[name] = term if name in ("condition", "mask") else f"{TYPES[dtype]}({term})"
     yield Assignment(out, formula.replace("T", TYPES[dtype]).format(**terms), operands)
@@ -239,7 +239,7 @@ def _index(arguments: dict[str, Any], out: View) -> Statements:
 def _scatter(sign: str) -> Callable[[dict[str, Any], View], Statements]:
     def scatter(arguments: dict[str, Any], out: View) -> Statements:
         index, values = arguments["index"], arguments.get("src", arguments.get("value"))
-        if not len(out.shape) == len(index.shape) > 0 or 0 in index.shape:
+        if not len(out.shape) == len(index.shape) > 0 or 0 in index.shape or out.dtype == torch.bool:
             return
         check, offsets, base = _lookup(out, arguments["dim"] % len(out.shape), index)
         operands = [offsets]

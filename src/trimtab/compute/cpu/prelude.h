@@ -80,13 +80,22 @@ template <class T> INLINE T floor_divide(T a, T b) {
   }
 }
 
+template <class... Rest> INLINE float polynomial(float x, float first, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0) return first;
+#ifdef FP_FAST_FMAF
+  else return std::fma(x, polynomial(x, rest...), first);
+#else
+  else return x * polynomial(x, rest...) + first;
+#endif
+}
+
 // The C library's functions take one number at a time. These are vectorised with the loop around them.
 INLINE double exponential(double x) { return std::exp(x); }
 INLINE float exponential(float x) {
   const float limited = x < -104.0f ? -104.0f : x > 89.0f ? 89.0f : x;
   const int32_t n = int32_t(limited * 1.44269504f + 200.5f) - 200;
   const float r = limited - n * 0.693359375f + n * 2.12194440e-4f;
-  const float tail = 0.5f + r * (1.0f / 6 + r * (1.0f / 24 + r * (1.0f / 120 + r * (1.0f / 720 + r * (1.0f / 5040)))));
+  const float tail = polynomial(r, 0.5f, 1.0f / 6, 1.0f / 24, 1.0f / 120, 1.0f / 720, 1.0f / 5040);
   union { int32_t bits; float value; } low, high;  // 2^n in two halves, as it may be no float.
   low.bits = ((n >> 1) + 127) << 23;
   high.bits = (n - (n >> 1) + 127) << 23;
@@ -98,8 +107,8 @@ INLINE float hyperbolic_tangent(float x) {  // The fit of algorithms/fused/mlp.p
   x = 7.9f < x ? 7.9f : x;  // Beyond, rounding could pass 1.
   x = -7.9f > x ? -7.9f : x;
   const float s = x * x;
-  const float p = 1 + s * (0.133839804f + s * (0.0034989962f + s * (2.06612646e-05f + s * 1.34198249e-08f)));
-  const float q = 1 + s * (0.467173019f + s * (0.0258902068f + s * (0.000329103858f + s * 7.80473057e-07f)));
+  const float p = polynomial(s, 1.0f, 0.133839804f, 0.0034989962f, 2.06612646e-05f, 1.34198249e-08f);
+  const float q = polynomial(s, 1.0f, 0.467173019f, 0.0258902068f, 0.000329103858f, 7.80473057e-07f);
   return x * p / q;
 }
 INLINE double logarithm(double x) { return std::log(x); }
@@ -109,7 +118,7 @@ INLINE float logarithm(float x) {
   const int32_t n = (m.bits - 0x3f3504f3) >> 23;  // x = 2^n × m, with m between the roots of ½ and 2.
   m.bits -= n * (1 << 23);
   const float r = (m.value - 1) / (m.value + 1), s = r * r;
-  const float y = 2 * r + r * s * (2.0f / 3 + s * (2.0f / 5 + s * (2.0f / 7 + s * (2.0f / 9))));
+  const float y = 2 * r + r * s * polynomial(s, 2.0f / 3, 2.0f / 5, 2.0f / 7, 2.0f / 9);
   const float unusual = choose(x == 0, -INFINITY, choose(x > 0, x, NAN));
   return choose((x > 0) & (x < INFINITY), y + (n - 32 * tiny) * 0.693147181f, unusual);
 }

@@ -3,6 +3,10 @@
 // At the sizes of RL networks, much of a BLAS product's time goes to dispatch, to copying both operands and to
 // a separate pass for the bias. No sum here depends on where its operands lie in memory.
 
+// Elsewhere a product is rounded before it is added, as in PyTorch, so that a × c - b × c is 0 where a is b.
+#pragma GCC optimize("fp-contract=fast")
+#pragma clang fp contract(fast)
+
 #include <cstdint>
 #include <cstring>
 

@@ -71,6 +71,6 @@ REWRITES: dict[Any, Callable[..., Any]] = {
     aten.native_layer_norm.default: _layer_norm,
     aten.native_layer_norm_backward.default: _layer_norm_backward,
     aten.stack.default: lambda pieces, dim=0: torch.cat([piece.unsqueeze(dim) for piece in pieces], dim),
-    aten.max.dim: lambda x, dim, keepdim=False: (x.amax(dim, keepdim), x.argmax(dim, keepdim)),
+    aten.max.dim: lambda x, dim, keepdim=False: (x.amax(dim, keepdim), (x * 1).argmax(dim, keepdim)),
     aten.dot.default: lambda a, b: (a * b).sum(dtype=a.dtype),
 }

@@ -20,6 +20,7 @@ from trimtab.compute.cpu.operations import statements_of
 from trimtab.compute.cpu.rewrites import REWRITES
 
 _VALUE_READERS = {"tolist", "numpy", "item", "__array__", "__bool__", "__float__", "__int__", "__index__"}
+_MAKERS = torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor
 _CONSTANTS = {"lift_fresh", "arange", "eye", "linspace"}
 _BLANKS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 # From this many elements on, PyTorch shares an operation among its threads, and compiled loops never do.
@@ -129,7 +130,7 @@ class Trace(TorchDispatchMode):
         # Some, such as batch_norm, write to arguments without declaring it.
         touched = [Access(view, writes or view.buffer.outside is not None) for view in read]
         touched += [Access(view, True) for view in fresh if view]
-        self.statements += own or [Foreign(func, given, fresh, touched)]
+        self.statements += own or [Foreign(func, given, fresh, touched, torch.is_grad_enabled())]
         return result
 
 
@@ -147,7 +148,8 @@ def bound(statement: Foreign, tensor_of: Callable[[View], Tensor]) -> Callable[[
     targets = [(i, tensor_of(view)) for i, view in enumerate(statement.results) if view]
 
     def run() -> None:
-        result = operation(*args, **kwargs)
+        with torch.set_grad_enabled(statement.grad_mode):
+            result = operation(*args, **kwargs)
         results = [result] if isinstance(result, Tensor) else tree_leaves(result)
         for i, target in targets:
             target.copy_(results[i])
@@ -161,6 +163,14 @@ class _Escapes(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", None) in _VALUE_READERS:
             raise Uncompilable(f"it reads a tensor's value in Python, through {func.__name__.strip('_')}()")
+        if func in _MAKERS and any(
+            isinstance(arg, list | tuple) and any(map(torch.is_tensor, tree_leaves(arg))) for arg in args
+        ):
+            raise Uncompilable(
+                f"it reads tensors' values in Python, through {func.__name__}([...]) (use torch.stack)"
+            )
+        if getattr(func, "__name__", None) == "__set__" and func.__self__.__name__ == "data":
+            raise Uncompilable("it assigns to a tensor's .data (use copy_)")
         return (_one_hot if func is F.one_hot else func)(*args, **(kwargs or {}))
 
 
