@@ -17,6 +17,7 @@ import statistics
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,14 +29,59 @@ class Row(NamedTuple):
     algorithm: str
     env: str
     steps: int
-    floor: int
+    floor: float
     zoo: int | None = None
     cleanrl: int | None = None
     seeds: tuple[int, ...] = (0, 1, 2)
+    success: bool = False
+    """Score the percentage of episodes that succeed, and not the return."""
+    made: bool = False
+    """The environment comes from tasks.py, and may need a further package."""
+    label: str = ""
+    settings: dict[str, Any] | None = None
+    """For an environment that has no preset."""
 
     @property
     def name(self) -> str:
-        return f"{self.algorithm.lower()}:{self.env}"
+        return f"{self.algorithm.lower()}{self.label}:{self.env}"
+
+    @property
+    def preset(self) -> dict[str, Any]:
+        if self.settings is None:
+            return presets.preset(self.algorithm, self.env)
+        return {"env": self.env, "algorithm": {"name": self.algorithm.lower()} | self.settings}
+
+
+def falling(start: float, end: float, steps: int) -> dict[str, Any]:
+    return {"schedule": "linear", "start": start, "end": end, "steps": steps}
+
+
+BITS = {"hindsight": "future", "hidden": [128], "gamma": 0.9, "dueling": True, "batch_size": 64}
+BITS |= {"learning_rate": falling(2e-3, 2e-4, 200_000), "epsilon": falling(1.0, 0.1, 10_000)}
+BLIND = {
+    "memory": "gru",
+    "memory_size": 32,
+    "sequence_length": 8,
+    "burn_in": 4,
+    "hidden": [64],
+    "gamma": 0.98,
+}
+BLIND |= {
+    "critic_hidden": [64, 64],
+    "batch_size": 128,
+    "updates_per_step": 0.25,
+    "learning_rate": 3e-3,
+    "tau": 0.02,
+}
+REPEAT = {"memory": "attention", "attention_steps": 40, "sequence_length": 64, "hidden": [], "gamma": 0.5}
+REPEAT |= {
+    "memory_size": 32,
+    "minibatch_size": 256,
+    "epochs": 2,
+    "learning_rate": falling(1e-3, 0, 5_000_000),
+}
+SPARSE = {"epochs": 4, "minibatch_size": 256, "learning_rate": 1e-3}
+MINIGRID = "MiniGrid-Empty-16x16-v0"
 
 
 # Zoo: RL Baselines3 Zoo's benchmark.md, the evaluation return of one tuned run. CleanRL: its documentation,
@@ -61,17 +107,38 @@ ROWS = [
     Row("SAC", "Pendulum-v1", 20_000, -180, -157),
     Row("SAC", "HalfCheetah-v5", 100_000, 3500, seeds=(0,)),
     Row("REDQ", "Pendulum-v1", 6_000, -200),
+    Row("TQC", "Pendulum-v1", 20_000, -180),
+    Row("CrossQ", "Pendulum-v1", 20_000, -180),
+    Row("TD7", "Pendulum-v1", 20_000, -180),
+    Row("PQN", "CartPole-v1", 500_000, 450),
+    Row("DQN", "BitFlipping-20", 200_000, 90, success=True, made=True, settings=BITS),
+    Row("TQC", "FetchReach-v4", 10_000, 95, success=True, made=True),
+    Row("SAC", "PendulumNoVelocity", 50_000, -250, made=True, settings=BLIND),
+    Row("PPO", MINIGRID, 200_000, 0, made=True, settings=SPARSE),
+    Row("PPO", MINIGRID, 200_000, 0.8, made=True, label="+curiosity", settings=SPARSE | {"curiosity": 0.001}),
+    Row("TD7", "HalfCheetah-v5", 100_000, 8500, seeds=(0, 1)),
+    Row("CrossQ", "Hopper-v5", 100_000, 1800, seeds=(0, 1)),
+    Row("TQC", "parking-v0", 50_000, 90, seeds=(0,), success=True, made=True),
+    Row("PQN", "MinAtar/Breakout-v1", 5_000_000, 17, seeds=(0, 1), made=True),
+    Row("PQN", "MinAtar/Freeway-v1", 5_000_000, 50, seeds=(0, 1), made=True),
+    Row("PQN", "MinAtar/SpaceInvaders-v1", 5_000_000, 80, seeds=(0, 1), made=True),
+    Row("DQN", "MinAtar/Breakout-v1", 1_000_000, 15, seeds=(0,), made=True),
+    Row("PQN", "ALE/Pong-v5", 3_000_000, 0, seeds=(0,)),
+    Row("PPO", "popgym-RepeatPreviousMedium-v0", 5_000_000, 0.5, seeds=(0,), made=True, settings=REPEAT),
 ]
 # These change where a run works, so its result still counts as the preset's.
 NOT_TUNING = {"compile", "backend", "workers"}
 
 
 def run(row: Row, seed: int, changes: dict[str, Any], episodes: int, curve: int) -> dict[str, Any]:
+    import tasks
+
     import trimtab as tt
     from trimtab.training.config import RunConfig, override
 
-    preset = presets.preset(row.algorithm, row.env)
+    preset = row.preset
     config = RunConfig.from_dict(override(preset, {"seed": seed, "steps": row.steps} | changes))
+    config = config.replace(env=partial(tasks.make, row.env)) if row.made else config
     assert config.steps
     wall = cpu = 0.0
     returns = []
@@ -80,7 +147,8 @@ def run(row: Row, seed: int, changes: dict[str, Any], episodes: int, curve: int)
             wall_before, cpu_before = time.perf_counter(), _cpu_seconds()
             trainer.fit(config.steps * point // curve)
             wall, cpu = wall + time.perf_counter() - wall_before, cpu + _cpu_seconds() - cpu_before
-            returns.append(trainer.evaluate(episodes=episodes if point == curve else 10).mean_return)
+            report = trainer.evaluate(episodes=episodes if point == curve else 10)
+            returns.append(100 * (report.success_rate or 0) if row.success else report.mean_return)
         return {
             "row": row.name,
             "seed": seed,
@@ -115,11 +183,16 @@ def table(rows: list[Row], results: Path) -> str:
             for key in ("return", "cpu_seconds", "wall_seconds")
         )
         remark = " (below the floor)" if mean is not None and mean < row.floor else ""
-        present = presets.presets(row.algorithm).get(row.env, {}).get("algorithm")
-        if any(result["preset"] != present for result in done):
+        if any(result["preset"] != row.preset["algorithm"] for result in done):
             remark += " (an older preset)"
         each = " / ".join(_shown(result["return"]) if result else "not run" for result in found)
-        cells = [row.algorithm, row.env, _shown(row.steps), each, _shown(mean) + remark]
+        cells = [
+            row.algorithm + row.label,
+            row.env + ", % success" * row.success,
+            _shown(row.steps),
+            each,
+            _shown(mean) + remark,
+        ]
         text.append(
             f"| {' | '.join(cells + [_shown(n) for n in (row.floor, row.zoo, row.cleanrl, cpu, wall)])} |"
         )
@@ -185,7 +258,7 @@ def main() -> int:
                 print(f"{runs[future]} failed: {error!r}", file=sys.stderr)
                 continue
             print(
-                f"{runs[future]}: {', '.join(f'{value:.1f}' for value in result['curve'])} after "
+                f"{runs[future]}: {', '.join(f'{value:.4g}' for value in result['curve'])} after "
                 f"{result['steps']:,} steps, {result['cpu_seconds']} s of CPU, {result['path']}",
                 *options.set,
                 flush=True,

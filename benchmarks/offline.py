@@ -20,6 +20,7 @@ from trimtab.cli.runs import assignments
 from trimtab.training.config import RunConfig, override
 
 ENV = "Pendulum-v1"
+ALGORITHMS = ["bc", "cql", "iql", "td3bc"]
 EPISODES_EACH = 100
 EVALUATION_EPISODES = 50
 DATA_SEED = 100
@@ -66,7 +67,7 @@ def main(data: Path, algorithms: list[str], seeds: list[int], changes: dict[str,
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--only", nargs="+", choices=["bc", "cql", "iql"], default=["bc", "cql", "iql"])
+    parser.add_argument("--only", nargs="+", choices=ALGORITHMS, default=ALGORITHMS)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--set", action="extend", nargs="+", metavar="KEY=VALUE", help="change a setting")
     parser.add_argument("--data", type=Path, help="a folder to keep the data set in, and reuse it from")

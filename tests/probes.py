@@ -10,7 +10,7 @@ from trimtab.algorithms.registry import algorithm_class
 from trimtab.kit import Offline
 
 BOX, CHOICE = spaces.Box(-2, 2, (1,)), spaces.Discrete(2)
-ONLY_BOXES = {"ddpg", "td3", "redq"}
+ONLY_BOXES = {"ddpg", "td3", "redq", "tqc", "crossq", "td7", "td3bc"}
 # Those with an update of their own for each kind of action.
 BOTH = {"sac", "cql"}
 GAMMA = 0.5
@@ -30,7 +30,13 @@ SMALL = {
     "target_update_every": 5,
     "critics": 3,
     "action_samples": 2,
+    "embedding_size": 16,
     "max_lag": 0,  # With a lag, a resume has to collect afresh what was under way.
+}
+OWN = {
+    # A bias that batch normalisation cancels has only rounding noise for a gradient.
+    "crossq": {"critic_hidden": (16,), "adam_eps": 1e-4},
+    "tqc": {"quantiles": 5, "dropped_quantiles": 1},
 }
 
 
@@ -89,7 +95,8 @@ def transitions(env, steps, choose=None):
 
 def small(name, **settings):
     kind = algorithm_class(name)
-    return kind(**{key: value for key, value in (SMALL | settings).items() if key in kind.model_fields})
+    settings = SMALL | OWN.get(name, {}) | settings | ({"tau": 1} if name in ("crossq", "td7") else {})
+    return kind(**{key: value for key, value in settings.items() if key in kind.model_fields})
 
 
 def probe_trainer(algorithm, action_space, **settings):
@@ -111,6 +118,8 @@ def learnt_values(trainer, observations):
         return outputs.mean(-1).numpy()
     if policy.action_space == CHOICE:
         return learner.critics(fields).mean((0, 2)).numpy()
-    return (
-        learner.critics(fields, policy.distribution.encode(policy.distribution.mode(outputs))).mean(0).numpy()
-    )
+    given = [policy.distribution.encode(policy.distribution.mode(outputs))]
+    if hasattr(learner, "encoder"):
+        zs = learner.actor.fixed.zs(fields["vector"])
+        given += [zs, learner.actor.fixed.zsa(zs, given[0])]
+    return learner.critics(fields, *given).transpose(0, 1).flatten(1).mean(1).numpy()

@@ -214,7 +214,7 @@ def test_a_refused_action_space_names_an_algorithm_that_takes_it(kind, actions, 
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        (lambda: tt.DQN(memory="gru"), "cannot train a memory. Use PPO"),
+        (lambda: tt.TD7(memory="gru"), "cannot train a memory. Use DQN"),
         (lambda: tt.DQN(epsilon=tt.Linear(2, 0, 10)), "epsilon must stay between 0 and 1"),
         (lambda: tt.SAC(priority_beta=tt.Linear(0, 4, 10)), "priority_beta must stay"),
         (lambda: tt.SAC(train_freq=4), "Did you mean 'update_every'"),

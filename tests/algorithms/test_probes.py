@@ -13,6 +13,8 @@ CASES = cases(ALGORITHMS)
 # BC learns no values.
 VALUED = [case for case, (name, _) in CASES.items() if name != "bc"]
 ITERATIONS = 40
+# CrossQ's running statistics take some hundreds of updates to forget where they began.
+SLOWER = {"a2c": 3, "reinforce": 3, "sarsa": 3, "impala": 3, "crossq": 2}
 
 
 @functools.cache
@@ -31,10 +33,12 @@ def trained(case):
         buffer_size=2000,
         policy_delay=1,
     )
+    if name == "crossq":  # No target network steadies it, and a small batch's statistics are noisy.
+        algorithm = algorithm.replace(learning_rate=tt.Linear(0.01, 0.0, 2600), batch_size=128)
     if name == "bc":
         extra["dataset"] = transitions(env, 200, lambda observation: int(observation[5]))
     with probe_trainer(algorithm, actions, **extra) as trainer:
-        trainer.fit(iterations=ITERATIONS * (3 if name in ("a2c", "reinforce", "sarsa", "impala") else 1))
+        trainer.fit(iterations=ITERATIONS * SLOWER.get(name, 1))
         values = None if name == "bc" else learnt_values(trainer, Probe.STATES[:4])
     return values, [env.height(trainer.policy.act(state)) for state in Probe.STATES[4:]]
 

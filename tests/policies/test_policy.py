@@ -8,7 +8,7 @@ from toy_envs import Counter, Noise, Recall, same_weights, small_ppo, trainer
 
 import trimtab as tt
 from trimtab.functional.moments import Moments
-from trimtab.policies.networks import unroll
+from trimtab.policies.memories import unroll
 
 
 class Doubled(tt.Transform):

@@ -1,16 +1,17 @@
-"""Deep Q-learning (Mnih et al., 2015), with double (van Hasselt, 2016) and dueling (Wang, 2016) forms."""
+"""Deep Q-learning (Mnih et al., 2015), with its double (van Hasselt, 2016), dueling (Wang, 2016), quantile
+(Dabney, 2018), noisy (Fortunato, 2018) and Munchausen (Vieillard, 2020) forms."""
 
 from typing import Literal
 
 import torch
 import torch.nn.functional as F
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from trimtab import Learner, Linear, kit
 
 
-class DQN(kit.OffPolicy):
+class DQN(kit.WithMemory, kit.OffPolicy):
     """Learns the value of each choice of one Discrete action. All its options combine, and with masks."""
 
     learning_rate: kit.Scheduled = 1e-3
@@ -35,6 +36,14 @@ class DQN(kit.OffPolicy):
     """Let the trained network choose the next action and the target network value it."""
     dueling: bool = False
     """Learn a value for the observation, and each action's advantage over it."""
+    quantiles: int | None = Field(default=None, ge=2, le=1000)
+    """Learn so many quantiles of each action's return, and act on their mean."""
+    noisy: bool = False
+    """Explore by noise on the weights, whose size is learnt. It adds to `epsilon`, which may then be 0."""
+    munchausen: float = Field(default=0.0, ge=0, le=1)
+    """Add this share of the action's scaled log-probability to its reward, and use soft targets. Try 0.9."""
+    munchausen_temperature: PositiveFloat = 0.03
+    """With `munchausen`, the temperature of the softmax over values, in units of return."""
     exploration: Literal["epsilon_greedy", "boltzmann"] = "epsilon_greedy"
     """Explore with a random action now and then, or by a softmax over the values."""
     epsilon: kit.Fraction = Linear(1.0, 0.05, 10_000)
@@ -47,11 +56,20 @@ class DQN(kit.OffPolicy):
         return DQNLearner(self, context)
 
 
+def softened(values: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
+    """π = softmax(values / temperature), and temperature × log π, which is finite for masked values too."""
+    below = values - values.amax(-1, keepdim=True)
+    weights = (below / temperature).exp()
+    total = weights.sum(-1, keepdim=True)
+    return weights / total, below - temperature * total.log()
+
+
 class DQNLearner(Learner):
     settings: DQN
 
     def __init__(self, settings: DQN, context: kit.Context) -> None:
-        policy = settings.make_policy(context, discrete=settings.exploration, dueling=settings.dueling)
+        heads = {"dueling": settings.dueling, "head_width": settings.quantiles or 1, "noisy": settings.noisy}
+        policy = settings.make_policy(context, discrete=settings.exploration, **heads)
         super().__init__(settings, context, policy)
         self.level = "epsilon" if settings.exploration == "epsilon_greedy" else "temperature"
         self.replay = kit.Replay(self)
@@ -69,19 +87,37 @@ class DQNLearner(Learner):
                 self.target.follow(self.floats.tau)
 
     def update(self, batch: kit.Batch) -> dict[str, Tensor]:
-        policy = self.policy
-        with torch.no_grad():
-            next_fields = policy.transforms(batch.next_inputs)
-            next_values = self.target(next_fields)[0]
-            ranking = policy.network(next_fields)[0] if self.settings.double else next_values
-            best = policy.masked(ranking, batch.next_inputs).argmax(-1, keepdim=True)
-            targets = batch.reward + batch.discount * next_values.gather(-1, best).squeeze(-1)
-
-        taken = policy.distribution.encode(batch.sample)
-        values = (policy.network(policy.transforms(batch.inputs))[0] * taken).sum(-1)
-        self.replay.prioritize(values - targets)
-        loss = batch.mean(F.huber_loss(values, targets, reduction="none"))
+        network, target = self.policy.network, self.target.module
+        if self.settings.noisy:
+            network.redraw()
+            target.redraw()
+        fields, taken = self.policy.transforms(batch.inputs), self.policy.distribution.encode(batch.sample)
+        targets = self.targets(batch, fields, taken)
+        values = (network.wide(fields) * taken[..., None]).sum(-2)
+        self.replay.prioritize((values - targets).mean(-1))
+        if self.settings.quantiles:
+            loss = batch.mean(kit.quantile_loss(values, targets).sum(-1))
+        else:
+            loss = batch.mean(F.huber_loss(values, targets, reduction="none").squeeze(-1))
         return {"loss/value": loss, "train/value": values.mean(), "train/gradient_norm": self.adam.step(loss)}
+
+    @torch.no_grad()
+    def targets(self, batch: kit.Batch, fields: dict[str, Tensor], taken: Tensor) -> Tensor:
+        """[B, quantiles], or [B, 1]."""
+        policy, reward, next_fields = self.policy, batch.reward, self.policy.transforms(batch.next_inputs)
+        every = self.target.module.wide(next_fields)
+        ranking = policy.network(next_fields)[0] if self.settings.double else every.mean(-1)
+        ranking = policy.masked(ranking, batch.next_inputs)
+        if self.settings.munchausen:
+            temperature = self.floats.munchausen_temperature
+            chances, scaled_logs = softened(ranking, temperature)
+            next_values = (chances[..., None] * (every - scaled_logs[..., None])).sum(-2)
+            _, scaled_logs = softened(policy.masked(self.target(fields)[0], batch.inputs), temperature)
+            reward = reward + self.floats.munchausen * (scaled_logs.clamp(min=-1) * taken).sum(-1)
+        else:
+            best = ranking.argmax(-1)[:, None, None].expand(-1, 1, every.shape[-1])
+            next_values = every.gather(-2, best).squeeze(-2)
+        return reward[:, None] + batch.discount[:, None] * next_values
 
     def end(self) -> None:
         self.metrics.log(f"train/{self.level}", self.settings.at(self.level, self.steps), "last")

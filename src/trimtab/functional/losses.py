@@ -19,6 +19,20 @@ def expectile_loss(errors: Tensor, expectile: Tensor | float) -> Tensor:
     return torch.where(errors > 0, expectile, 1 - expectile) * errors.square()
 
 
+def quantile_loss(quantiles: Tensor, targets: Tensor) -> Tensor:
+    """|τ - [error < 0]| × Huber(error), averaged over targets [..., K], for each of quantiles [..., N].
+
+    The error is target - quantile, and quantile i has τ = (i + ½) / N. The targets are fixed.
+    """
+    count = quantiles.shape[-1]
+    tau = (torch.arange(count, device=quantiles.device) + 0.5) / count
+    errors = targets.detach().unsqueeze(-1) - quantiles.detach().unsqueeze(-2)
+    clipped = errors.clamp(-1, 1)
+    slopes = torch.where(errors < 0, 1 - tau, tau) * clipped
+    # The gradient is stated, as autograd would pass over all N × K pairs several times more.
+    return (slopes * (errors - 0.5 * clipped)).mean(-2) - slopes.mean(-2) * (quantiles - quantiles.detach())
+
+
 def standardized(values: Tensor, weight: Tensor) -> Tensor:
     """Values [B] with zero mean and unit variance under weights that sum to 1. A lone one is unchanged."""
     centred = values - torch.dot(weight, values)

@@ -5,20 +5,31 @@ from trimtab.compute.schedules import Fraction, Scheduled
 from trimtab.data.batch import Batch
 from trimtab.data.rollout import Rollout
 from trimtab.errors import notify
-from trimtab.functional.losses import clipped_surrogate, expectile_loss, standardized, td_error
+from trimtab.functional.losses import clipped_surrogate, expectile_loss, quantile_loss, standardized, td_error
 from trimtab.kit.backlog import Backlog
 from trimtab.kit.context import Context
 from trimtab.kit.learner import Part
 from trimtab.kit.replay import Replay
 from trimtab.kit.rollouts import Rollouts
-from trimtab.kit.settings import MaximumEntropy, Offline, OffPolicy, OnPolicy, PolicyGradient, WithCritic
+from trimtab.kit.settings import (
+    MaximumEntropy,
+    Offline,
+    OffPolicy,
+    OnPolicy,
+    PolicyGradient,
+    WithCritic,
+    WithMemory,
+)
 from trimtab.kit.temperature import Temperature
-from trimtab.policies.architecture import Network
-from trimtab.policies.critics import Critics
+from trimtab.policies.architecture import Activation, Network
+from trimtab.policies.critics import BatchedLinear, Critics
+from trimtab.policies.layers import batch_statistics
 
 __all__ = [
+    "Activation",
     "Backlog",
     "Batch",
+    "BatchedLinear",
     "Context",
     "Critics",
     "Fraction",
@@ -36,9 +47,12 @@ __all__ = [
     "Target",
     "Temperature",
     "WithCritic",
+    "WithMemory",
+    "batch_statistics",
     "clipped_surrogate",
     "expectile_loss",
     "notify",
+    "quantile_loss",
     "standardized",
     "td_error",
 ]

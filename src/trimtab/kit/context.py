@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from trimtab.compute.step import Compute
 from trimtab.envs.interface import Interface
@@ -21,3 +22,5 @@ class Context:
     num_envs: int
     run_dir: Path | None
     dataset: Dataset | None = None
+    env: Any = None
+    """One of the task's environments, to ask questions of. Never step it."""

@@ -17,7 +17,7 @@ from trimtab.data.batch import Batch
 from trimtab.data.rollout import Rollout
 from trimtab.errors import TrimtabError, notify
 from trimtab.kit.context import Context
-from trimtab.kit.settings import Algorithm
+from trimtab.kit.settings import Algorithm, OffPolicy, OnPolicy
 from trimtab.policies.critics import Critics
 from trimtab.policies.policy import Policy, load_weights
 from trimtab.seeding import stream
@@ -54,6 +54,10 @@ class Learner(nn.Module):
     def settle(self) -> Self:
         """The trainer calls it once the learner is built."""
         self.to(self.device)._found.clear()
+        served = {name for part in self.find(Part).values() for name in part.follows}
+        for name in ("curiosity", "hindsight") if isinstance(self.settings, OnPolicy | OffPolicy) else ():
+            if getattr(self.settings, name, None) and name not in served:
+                raise TrimtabError(f"{name} needs a learner that holds a kit.Replay or kit.Rollouts for it.")
         for step in self._steps:
             step.settle()
         return self
@@ -149,6 +153,8 @@ class Learner(nn.Module):
         return not self.find(Adam) or any(adam.count.item() for adam in self.find(Adam).values())
 
     def end(self) -> None:
+        for part in self.find(Part).values():
+            part.end()
         results, self._results = self._results, []
         for key, values in columns_of(results).items():
             self.metrics.log_many(key, values)
@@ -195,6 +201,8 @@ class Part(nn.Module):
 
     def begin(self, iteration: int, touched: bool) -> None:
         """An iteration begins. `touched`: the user has frozen or replaced something in a network."""
+
+    def end(self) -> None: ...
 
     def exploration(self, steps: int) -> Exploration:
         return {}

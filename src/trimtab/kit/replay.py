@@ -10,17 +10,23 @@ from torch import Tensor
 
 from trimtab.collect.actor import Exploration
 from trimtab.compute.optimizer import Adam
-from trimtab.compute.step import Tensors
+from trimtab.compute.step import Tensors, tensors_over
 from trimtab.data.batch import Batch
 from trimtab.data.rollout import Rollout
+from trimtab.envs.masks import MASK
 from trimtab.errors import TrimtabError
 from trimtab.functional.losses import td_error
+from trimtab.kit.curiosity import Curiosity
+from trimtab.kit.hindsight import Hindsight
 from trimtab.kit.learner import Learner, Part
-from trimtab.kit.settings import OffPolicy
+from trimtab.kit.settings import OffPolicy, WithMemory
+from trimtab.policies.policy import MEMORY
+from trimtab.replay.hindsight import HindsightStore
 from trimtab.replay.recorded import Recorded
 from trimtab.replay.ring import Ring
 from trimtab.replay.samplers import Prioritized, Uniform
 from trimtab.replay.store import Store
+from trimtab.replay.windows import WindowStore
 
 
 class Replay(Part):
@@ -28,7 +34,7 @@ class Replay(Part):
 
     `noise` names further columns, of fresh standard Normal noise for each action. Without `rewards`, a
     data set needs only observations and actions. `scale_rewards` divides a data set's rewards by their
-    root mean square.
+    root mean square. It follows the settings of `OffPolicy` and `WithMemory`, hindsight and curiosity too.
     """
 
     errors: Tensor
@@ -46,8 +52,16 @@ class Replay(Part):
         settings: Any = learner.settings
         policy, context, size = learner.policy, learner.context, settings.batch_size
         self.acts = isinstance(settings, OffPolicy)
+        hindsight = self.acts and settings.hindsight
+        if policy.recurrent and (hindsight or context.dataset or not isinstance(settings, WithMemory)):
+            other = "hindsight" if hindsight else "a dataset" if context.dataset else "no kit.WithMemory"
+            raise TrimtabError(f"Replay cannot train a memory with {other}. Use transforms=[FrameStack(4)].")
         ring = Ring(
-            {name: np.empty(space.shape or (), space.dtype) for name, space in policy.input_spaces.items()},
+            {
+                k: np.empty(each.shape or (), each.dtype)
+                for k, each in policy.input_spaces.items()
+                if k != MEMORY
+            },
             {"sample": np.empty(policy.distribution.sample_size, np.float32)},
             settings.buffer_size if self.acts else context.num_envs,
             context.num_envs,
@@ -55,7 +69,8 @@ class Replay(Part):
             settings.memmap_dir.expanduser() if self.acts and settings.memmap_dir else None,
         )
         self.priorities = Prioritized(settings.priority_alpha) if self.acts and settings.prioritized else None
-        self.store = Store(ring, self.priorities or Uniform(), settings.gamma, getattr(settings, "n_step", 1))
+        kind = WindowStore if policy.recurrent else HindsightStore if hindsight else Store
+        self.store = kind(ring, self.priorities or Uniform(), settings.gamma, getattr(settings, "n_step", 1))
         self.recorded = context.dataset and Recorded(context.dataset, policy, rewards, scale_rewards)
         self._on_cpu = learner.device.type == "cpu"
         self.follow_settings()
@@ -76,6 +91,18 @@ class Replay(Part):
             self.batch = self.batch.replace(
                 next_inputs=shared.next_observations, reward=shared.rewards, discount=shared.discounts
             )
+        if isinstance(self.store, WindowStore):
+            self.follows = tuple(name for name in self.follows if name != "n_step")
+            windows = self.store.allocate(size, settings.sequence_length, settings.burn_in)
+            # Masks belong to outputs, and so to the batch's own steps.
+            now, then = (tensors_over({k: v for k, v in each.items() if k != MASK}) for each in windows)
+            self.batch = self.batch.replace(inputs=now, next_inputs=then)
+        if isinstance(self.store, HindsightStore):
+            learner.hindsight = Hindsight(learner, self.store)
+        self._reached = None
+        if self.acts and settings.curiosity:
+            learner.curiosity = Curiosity(learner)
+            self._reached = Batch.of(inputs=shared.next_observations, weight=shared.weights)
         self.register_buffer("errors", torch.full((size,), -1.0), persistent=False)
 
     def follow_settings(self) -> None:
@@ -135,9 +162,16 @@ class Replay(Part):
             self.recorded.sample(learner.rng, self._recorded, learner.settings.gamma)
         if len(self._noise):
             learner.rng.standard_normal(dtype=np.float32, out=self._noise)
-        if self._on_cpu:
-            return self.batch
-        return Batch({name: tensor.to(learner.device) for name, tensor in self.batch.items()})
+        if self._reached is not None:
+            reached, curiosity = (
+                self._reached if self._on_cpu else self._moved(self._reached),
+                learner.curiosity,
+            )
+            self.batch.reward.add_(curiosity.bonus(curiosity.step(reached)).cpu())
+        return self.batch if self._on_cpu else self._moved(self.batch)
+
+    def _moved(self, batch: Batch) -> Batch:
+        return Batch({name: tensor.to(self.learner.device) for name, tensor in batch.items()})
 
     def prioritize(self, errors: Tensor) -> None:
         """Inside an update: with `prioritized`, set priorities from errors [B] or [critics, B]."""

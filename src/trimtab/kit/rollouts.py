@@ -13,6 +13,7 @@ from trimtab.data.rollout import Rollout
 from trimtab.functional.estimators import gae
 from trimtab.functional.jit import kernel
 from trimtab.functional.moments import Moments, running_returns
+from trimtab.kit.curiosity import Curiosity
 from trimtab.kit.learner import Learner, Part
 from trimtab.policies.policy import MEMORY
 from trimtab.policies.transforms import Statistics
@@ -20,6 +21,7 @@ from trimtab.spaces.layout import Arrays
 
 # Rows at a time: few enough for their activations to stay in the processor's cache.
 VALUE_CHUNK, IMAGE_CHUNK = 128, 16
+CURIOSITY_BATCH = 256
 
 
 @functools.lru_cache(4)
@@ -54,6 +56,8 @@ class Rollouts(Part):
         self.faster_values: Callable[[Arrays], np.ndarray] | None = None
         self._chunk = IMAGE_CHUNK if learner.policy.convolutional else VALUE_CHUNK
         self._values = learner.context.compute.step("values", self._value, learner.policy, training=False)
+        if getattr(learner.settings, "curiosity", 0):
+            learner.curiosity = Curiosity(learner)
 
     def begin(self, iteration: int, touched: bool) -> None:
         if touched or self._values.watches:
@@ -64,17 +68,30 @@ class Rollouts(Part):
 
     def rewards(self, rollout: Rollout) -> np.ndarray:
         """The rewards to learn from, in float32. Call it once for each rollout."""
+        rewards = rollout.rewards
+        for curiosity in self.learner.find(Curiosity).values():
+            rewards = rewards + self._bonus(curiosity, rollout)
         if not self.learner.settings.scale_rewards:
             self.learner.policy.reward_scale = 1.0
-            return rollout.rewards.astype(np.float32)
+            return rewards.astype(np.float32)
         carry = self.discounted.cpu().numpy()
-        returns = running_returns(rollout.rewards, rollout.ended, carry, self.learner.settings.gamma)
+        returns = running_returns(rewards, rollout.ended, carry, self.learner.settings.gamma)
         self.discounted.copy_(torch.from_numpy(carry))
         moments = self.returns.add(Moments.of(returns[rollout.valid]))
         # Returns that have never varied have no spread to go by, so their size stands in for it.
         scale = max(float(moments.variance) ** 0.5, 0.01 * abs(float(moments.mean)), 1e-8)
         self.learner.policy.reward_scale = scale
-        return (rollout.rewards / scale).astype(np.float32)
+        return (rewards / scale).astype(np.float32)
+
+    def _bonus(self, curiosity: Curiosity, rollout: Rollout) -> np.ndarray:
+        successors, rows = rollout.successors(), self.minibatches(rollout.valid.shape, CURIOSITY_BATCH)
+        inputs = {name: successors[name] for name in self.learner.policy.transforms.stored_spaces}
+        batch = self.table(inputs, {"valid": rollout.valid, "ended": rollout.ended}, rows[0])
+        bonus = np.zeros(rollout.valid.size + 1)  # The last place takes the padding.
+        bonus[rows.cpu().numpy().ravel()] = (
+            curiosity.bonus(curiosity.step.over(batch, rows=rows)).cpu().ravel()
+        )
+        return bonus[:-1].reshape(rollout.valid.shape) * rollout.valid
 
     def state_values(self, inputs: Arrays) -> np.ndarray:
         """The critic's value for each row."""

@@ -135,7 +135,34 @@ class Algorithm(Settings):
         return cls(**settings | changes)
 
 
-class OnPolicy(Algorithm):
+class _Memory(Settings):
+    memory: Literal["gru", "lstm", "attention"] | None = None
+    """A recurrent cell after the network, or attention over recent steps, for when the past matters."""
+    memory_size: PositiveInt = 64
+    """The memory's width."""
+    attention_steps: PositiveInt = Field(default=16, le=4096)
+    """With attention, how many earlier steps it sees."""
+    sequence_length: PositiveInt = 16
+    """With a memory, how many steps gradients flow back through."""
+
+    def _architecture(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("memory", "memory_size", "attention_steps")}
+
+
+class WithMemory(_Memory):
+    """For an `OffPolicy` whose update gives `policy.transforms(inputs)` whole to its networks and critics."""
+
+    burn_in: NonNegativeInt = Field(default=16, le=4096)
+    """With a memory, how many earlier steps are replayed to fill it, without gradients."""
+
+    @model_validator(mode="after")
+    def _check_burn_in(self) -> Self:
+        if self.memory == "attention" and self.burn_in < self.attention_steps:
+            raise ValueError(f"burn_in must be at least attention_steps ({self.attention_steps})")
+        return self
+
+
+class OnPolicy(Algorithm, _Memory):
     """For a learner that holds `Rollouts`."""
 
     default_num_envs: ClassVar[int] = 8
@@ -150,15 +177,8 @@ class OnPolicy(Algorithm):
     """Standardise Box observations by their running mean and standard deviation."""
     scale_rewards: bool = True
     """Divide rewards by the running standard deviation of the discounted return."""
-    memory: Literal["gru", "lstm"] | None = None
-    """A recurrent cell after the network, for tasks in which the past matters."""
-    memory_size: PositiveInt = 64
-    """The recurrent cell's width."""
-    sequence_length: PositiveInt = 16
-    """With a memory, how many steps gradients flow back through."""
-
-    def _architecture(self) -> dict[str, Any]:
-        return {"memory": self.memory, "memory_size": self.memory_size}
+    curiosity: Scheduled = 0.0
+    """The weight, in units of reward, of a bonus for reaching unfamiliar observations."""
 
 
 class OffPolicy(Algorithm):
@@ -202,14 +222,20 @@ class OffPolicy(Algorithm):
     """With `prioritized`, the power of the error that a transition's chance is proportional to."""
     priority_beta: Fraction = 0.4
     """With `prioritized`, how much of the resulting bias is corrected, from 0 to 1."""
+    hindsight: Literal["future", "final", "episode"] | None = None
+    """Replay steps with a goal that was achieved later in their episode, at its end, or anywhere in it."""
+    hindsight_share: float = Field(default=0.8, ge=0, le=1)
+    """With `hindsight`, the share of replayed steps that get such a goal."""
+    curiosity: Scheduled = 0.0
+    """The weight, in units of reward, of a bonus for reaching unfamiliar observations."""
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_memory(cls, values: Any) -> Any:
-        if isinstance(values, Mapping) and "memory" in values:
+        if isinstance(values, Mapping) and "memory" in values and "memory" not in cls.model_fields:
             raise ValueError(
-                "it replays single steps, so it cannot train a memory. Use PPO, or look back with "
-                "transforms=[FrameStack(4)]"
+                "it replays single steps, so it cannot train a memory. Use DQN, SAC, TD3 or TQC, or look "
+                "back with transforms=[FrameStack(4)]"
             )
         return values
 

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import importlib
 import json
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,8 +15,10 @@ from torch import nn
 
 from trimtab.errors import TrimtabError, did_you_mean
 from trimtab.policies.joint import ContinuousKind, DiscreteKind
+from trimtab.policies.layers import NoisyLinear
 
 NetworkFactory = Callable[..., nn.Module]
+_BUILT_IN = "trimtab.algorithms."
 _NOT_ELEMENTWISE = {"MultiheadAttention", "Threshold", "GLU", "Softmax", "Softmax2d", "Softmin", "LogSoftmax"}
 ACTIVATIONS = {
     name.lower(): getattr(nn, name) for name in nn.modules.activation.__all__ if name not in _NOT_ELEMENTWISE
@@ -54,8 +57,12 @@ class Architecture:
     hidden: tuple[int, ...] = (64, 64)
     activation: Any = "tanh"
     network: NetworkFactory | None = None
-    memory: Literal["gru", "lstm"] | None = None
+    memory: Literal["gru", "lstm", "attention"] | None = None
     memory_size: int = 64
+    attention_steps: int = 16
+    # In the default network: "layer" before each activation; "batch" on the input and after each.
+    normalization: Literal["layer", "batch"] | None = None
+    noisy: bool = False
     critic: Literal["separate", "shared"] | None = None
     critic_hidden: tuple[int, ...] | None = None
     critic_network: NetworkFactory | None = None
@@ -77,7 +84,7 @@ class Architecture:
             raise TrimtabError(
                 "A critic with its own layers or fields cannot share the actor's: set shared_network=False."
             )
-        if self.whole and (self.memory or self.dueling):
+        if self.whole and (self.memory or self.dueling or self.noisy):
             raise TrimtabError(
                 "A Network has no heads or memory after it. For those, give a plain module as `network`."
             )
@@ -93,6 +100,9 @@ class Architecture:
             self, hidden=hidden, network=self.critic_network or (None if self.whole else self.network)
         )
 
+    def make_linear(self, inputs: int, outputs: int) -> nn.Linear:
+        return (NoisyLinear if self.noisy else nn.Linear)(inputs, outputs)
+
     def make_activation(self) -> nn.Module:
         kind = ACTIVATIONS.get(self.activation) if isinstance(self.activation, str) else self.activation
         made = copy.deepcopy(kind) if isinstance(kind, nn.Module) else kind()  # type: ignore[misc]
@@ -106,8 +116,12 @@ class Architecture:
         for name, value in getattr(self.network, "keywords", {}).items() if self.whole else ():
             with suppress(TypeError, ValueError):
                 arguments[name] = json.dumps(value) and value
+        whole: dict[str, Any] = {"arguments": arguments}
+        kind: Any = getattr(self.network, "func", self.network)
+        if self.whole and kind.__module__.startswith(_BUILT_IN):
+            whole["name"] = f"{kind.__module__.removeprefix(_BUILT_IN)}.{kind.__name__}"
         return vars(self) | {
-            "network": {"arguments": arguments} if self.whole else self.network is not None,
+            "network": whole if self.whole else self.network is not None,
             "critic_network": self.critic_network is not None,
             "activation": _NAMES.get(type(self.make_activation())),
         }
@@ -115,6 +129,8 @@ class Architecture:
     @classmethod
     def from_data(cls, data: dict[str, Any], **given: Any) -> "Architecture":
         """`given` has the parts that are code. Without a `critic_network` that it had, there is no critic."""
+        if isinstance(data["network"], dict) and "name" in data["network"]:
+            given["network"] = _built_in(str(data["network"]["name"]))
         for name, needed in (("network", data["network"]), ("activation", not data["activation"])):
             if needed and given[name] is None:
                 raise TrimtabError(
@@ -131,3 +147,12 @@ class Architecture:
             "critic": critic,
         }
         return cls(**data | given | own)
+
+
+def _built_in(name: str) -> type[Network]:
+    """The network that one of trimtab's algorithms defines. A file can name no other code."""
+    module, _, kind = name.partition(".")
+    with suppress(ImportError, AttributeError, TypeError):
+        if issubclass(found := getattr(importlib.import_module(_BUILT_IN + module), kind), Network):
+            return found
+    raise TrimtabError(f"This policy's network is '{name}', which this version of trimtab lacks.")

@@ -6,9 +6,11 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from trimtab.policies.networks import Features, require_modest
+from trimtab.errors import TrimtabError
+from trimtab.policies.layers import BatchRenorm
+from trimtab.policies.networks import Features, make_memory, require_modest
 from trimtab.policies.policy import Policy
-from trimtab.policies.transforms import Fields
+from trimtab.policies.transforms import PICKED, Fields
 
 Members = Tensor | slice | None
 """Which critics of an ensemble to evaluate; None is all."""
@@ -34,17 +36,22 @@ class BatchedLinear(nn.Module):
 class Critics(nn.Module):
     """`count` critics as the policy's architecture describes them, with none of its weights.
 
-    Convolutions, or the user's `network`, are made once and shared by the ensemble; the action joins after
-    them. With `for_each_choice`, they take no action and give a value for each choice. With a `width`,
-    they give so many values for an action, such as quantiles.
+    Convolutions, or the user's `network`, and a memory are made once and shared by the ensemble; the action
+    joins after them. With `for_each_choice`, they take no action and give a value for each choice. With a
+    `width`, they give so many values for an action, such as quantiles. A subclass that feeds `body` itself
+    says how many `inputs` that has.
     """
 
-    def __init__(self, policy: Policy, count: int, *, for_each_choice: bool = False, width: int = 1) -> None:
+    def __init__(
+        self, policy: Policy, count: int, *, for_each_choice: bool = False, width: int = 1, inputs: int = 0
+    ) -> None:
         super().__init__()
         architecture, distribution = policy.architecture.of_critic(), policy.distribution
         bare = dataclasses.replace(architecture, hidden=())
         self.features = Features(policy.transforms.output_spaces, bare, policy.network.private)
-        inputs = self.features.size + (0 if for_each_choice else distribution.encoded_size)
+        self.memory = make_memory(self.features.size, architecture)
+        seen = self.features.size + (architecture.memory_size if self.memory else 0)
+        inputs = inputs or seen + (0 if for_each_choice else distribution.encoded_size)
         # Without a hidden layer, the best action could not depend on the observation.
         widths = (
             inputs,
@@ -54,14 +61,30 @@ class Critics(nn.Module):
         require_modest(widths, count)
         self.layers = nn.ModuleList(BatchedLinear(count, *pair) for pair in pairwise(widths))
         self.activations = nn.ModuleList(architecture.make_activation() for _ in widths[2:])
+        normalized = widths[:-1] if architecture.normalization == "batch" else ()
+        self.norms = nn.ModuleList(BatchRenorm(count, 1, size) for size in normalized)
         self.to(policy.device)
 
     def forward(self, fields: Fields, actions: Tensor | None = None, members: Members = None) -> Tensor:
         """Values [count, B] of encoded actions; or [count, B, width], or [count, B, choices]."""
         hidden = self.features(fields)
-        if actions is not None:
-            hidden = torch.cat([hidden, actions], -1)
-        hidden = self.layers[0](hidden, members)
-        for depth, activation in enumerate(self.activations, 1):
-            hidden = self.layers[depth](activation(hidden), members)
-        return hidden if actions is None else hidden.squeeze(-1)
+        if self.memory is not None:
+            if PICKED not in fields:
+                raise TrimtabError("Critics with a memory value only the windows that replay draws.")
+            hidden = torch.cat(
+                [hidden.index_select(0, fields[PICKED]), self.memory.windows(hidden, fields)], -1
+            )
+        if actions is None:
+            return self.body(hidden, members)
+        return self.body(torch.cat([hidden, actions], -1), members).squeeze(-1)
+
+    def body(self, hidden: Tensor, members: Members = None) -> Tensor:
+        """The layers after the features: from [B, inputs] or [count, B, inputs] to [count, B, width]."""
+        if self.norms and members is not None:
+            return self.body(hidden)[members]
+        for depth, layer in enumerate(self.layers):
+            hidden = self.activations[depth - 1](hidden) if depth else hidden
+            if self.norms:
+                hidden = self.norms[depth](hidden.expand(len(self.layers[0].weight), -1, -1))  # type: ignore[arg-type]
+            hidden = layer(hidden, members)
+        return hidden

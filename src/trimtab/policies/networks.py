@@ -1,7 +1,7 @@
 """Networks: an encoder for each input, a body, an optional memory, and a head for each output."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -15,8 +15,10 @@ from trimtab.errors import TrimtabError
 from trimtab.policies.architecture import Architecture, NetworkFactory
 from trimtab.policies.distributions import Distribution, Normal
 from trimtab.policies.joint import Joint, join
+from trimtab.policies.layers import BatchRenorm, WeightNoise
+from trimtab.policies.memories import Attention, Memory, Recurrent
 from trimtab.policies.pipeline import example
-from trimtab.policies.transforms import Fields, Spaces, is_image
+from trimtab.policies.transforms import PICKED, Fields, Spaces, is_image
 
 MOST_WEIGHTS, MOST_LAYERS = 1_000_000_000, 200
 
@@ -33,11 +35,26 @@ def require_modest(widths: Sequence[int], copies: int = 1) -> None:
 
 def mlp(inputs: int, hidden: Sequence[int], architecture: Architecture) -> nn.Sequential:
     require_modest([inputs, *hidden])
-    layers = ((nn.Linear(*pair), architecture.make_activation()) for pair in pairwise([inputs, *hidden]))
-    return nn.Sequential(*(layer for pair in layers for layer in pair))
+    layers: list[nn.Module] = []
+    for pair in pairwise([inputs, *hidden]):
+        layers += _normalized(architecture.make_linear(*pair), architecture, pair[1])
+        layers.append(architecture.make_activation())
+        if architecture.normalization == "batch":
+            layers.append(BatchRenorm(pair[1]))
+    if hidden and architecture.normalization == "batch":
+        layers.insert(0, BatchRenorm(inputs))
+    return nn.Sequential(*layers)
 
 
-def convolutions(shape: tuple[int, ...], padded: bool = True) -> tuple[nn.Sequential, int]:
+def _normalized(layer: nn.Module, architecture: Architecture, *shape: int) -> list[nn.Module]:
+    return [layer, nn.LayerNorm(list(shape))] if architecture.normalization == "layer" else [layer]
+
+
+def convolutions(
+    shape: tuple[int, ...],
+    padded: bool = True,
+    architecture: Architecture = Architecture(),  # noqa: B008
+) -> tuple[nn.Sequential, int]:
     """The network of Mnih et al. (2015), or a smaller one for images it cannot take; and its width."""
     channels, height, width = shape
     large = min(height, width) >= 36
@@ -49,11 +66,12 @@ def convolutions(shape: tuple[int, ...], padded: bool = True) -> tuple[nn.Sequen
         layers.append(nn.ZeroPad2d((0, columns, 0, rows)))
         height, width = height + rows, width + columns
     for outputs, size, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if large else [(16, 3, 1), (32, 3, 2)]:
-        layers += [nn.Conv2d(channels, outputs, size, stride), nn.ReLU()]
+        layer = nn.Conv2d(channels, outputs, size, stride)
         channels, height, width = outputs, (height - size) // stride + 1, (width - size) // stride + 1
+        layers += [*_normalized(layer, architecture, channels, height, width), nn.ReLU()]
     features = 512 if large else 128
-    flat = nn.Linear(channels * height * width, features)
-    return nn.Sequential(*layers, nn.Flatten(), flat, nn.ReLU()), features
+    flat = _normalized(architecture.make_linear(channels * height * width, features), architecture, features)
+    return nn.Sequential(*layers, nn.Flatten(), *flat, nn.ReLU()), features
 
 
 def _channels_last(field: Tensor) -> Tensor:
@@ -97,7 +115,7 @@ class Features(nn.Module):
         for space in fields.values():
             shape = space.shape or ()
             if is_image(space):
-                encoder, size = convolutions(shape, getattr(space, "padded", True))
+                encoder, size = convolutions(shape, getattr(space, "padded", True), architecture)
             else:
                 own = architecture.hidden[:1] if vectors > 1 else ()
                 encoder, size = mlp(shape[0], own, architecture), (*shape, *own)[-1]
@@ -148,33 +166,14 @@ class Features(nn.Module):
         return self.body(join(encoded))
 
 
-class Memory(nn.Module):
-    """A GRU or LSTM cell whose whole state is one vector of `state_size`."""
-
-    def __init__(self, kind: str, inputs: int, size: int) -> None:
-        super().__init__()
-        require_modest([inputs + size, 4 * size])
-        self.cell = (nn.LSTMCell if kind == "lstm" else nn.GRUCell)(inputs, size)
-        self.state_size = 2 * size if kind == "lstm" else size
-
-    def forward(self, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        if isinstance(self.cell, nn.GRUCell):
-            state = self.cell(features, state)
-            return state, state
-        output, carry = self.cell(features, state.chunk(2, -1))
-        return output, torch.cat([output, carry], -1)
-
-
-def unroll(
-    cell: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]], inputs: Tensor, state: Tensor, ended: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Run a cell over inputs [T, B, ...], clearing its state after each step where `ended` [T, B] is set."""
-    outputs = []
-    for step, keep in zip(inputs.unbind(), (~ended).unsqueeze(-1).unbind(), strict=True):
-        output, state = cell(step, state)
-        state = state * keep
-        outputs.append(output)
-    return torch.stack(outputs), state
+def make_memory(inputs: int, architecture: Architecture) -> Memory | None:
+    kind, size = architecture.memory, architecture.memory_size
+    if not kind:
+        return None
+    require_modest([inputs + size, 4 * size])
+    if kind == "attention":
+        return Attention(inputs, size, architecture.attention_steps)
+    return Recurrent(kind, inputs, size)
 
 
 class Torso(nn.Module):
@@ -183,19 +182,20 @@ class Torso(nn.Module):
     def __init__(self, features: Features, architecture: Architecture) -> None:
         super().__init__()
         self.features = features
-        kind, size = architecture.memory, architecture.memory_size
-        self.memory = Memory(kind, self.features.size, size) if kind else None
-        self.size = size if kind else self.features.size
+        self.memory = make_memory(features.size, architecture)
+        self.size = architecture.memory_size if self.memory else features.size
 
     def forward(
         self, fields: Fields, state: Tensor | None, ended: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         features = self.features(fields)
+        if self.memory is not None and PICKED in fields:
+            return self.memory.windows(features, fields), None
         if self.memory is None or state is None:
             return features, None
         if ended is None:
             return self.memory(features, state)
-        outputs, state = unroll(self.memory, features.unflatten(0, ended.shape), state, ended)
+        outputs, state = self.memory.sequence(features.unflatten(0, ended.shape), state, ended)
         return outputs.flatten(0, 1), state
 
 
@@ -210,8 +210,9 @@ class Head(nn.Module):
         if self.normal and architecture.log_std is not None:
             size //= 2
             self.log_std = nn.Parameter(torch.full((size,), float(architecture.log_std)))
-        self.linear = nn.Identity() if architecture.whole else nn.Linear(features, size * self.width)
-        self.baseline = nn.Linear(features, self.width) if architecture.dueling else None
+        linear = architecture.make_linear
+        self.linear = nn.Identity() if architecture.whole else linear(features, size * self.width)
+        self.baseline = linear(features, self.width) if architecture.dueling else None
         if architecture.orthogonal:
             _orthogonal(self.linear, 0.01)
 
@@ -268,6 +269,12 @@ class ActorCritic(nn.Module):
     def module(self) -> nn.Module:
         """What `network` made for the actor."""
         return self.actor.features.body
+
+    def redraw(self) -> None:
+        """Give the noisy layers fresh noise, which acting then uses too."""
+        for part in self.modules():
+            if isinstance(part, WeightNoise):
+                part.redraw()
 
     def wide(self, fields: Fields) -> Tensor:
         """[B, outputs, head_width], of which `forward` gives the mean."""

@@ -13,6 +13,8 @@ from trimtab.errors import TrimtabError, did_you_mean
 from trimtab.policies.history import FrameStack, History, PreviousAction, PreviousReward
 from trimtab.policies.images import Image, is_image
 from trimtab.policies.transforms import (
+    PICKED,
+    STARTED,
     Clip,
     Fields,
     Flatten,
@@ -194,7 +196,7 @@ class Pipeline(nn.Module):
         fields = {name: inputs[name] for name in self.stored_spaces}
         for step in self.stateless:
             fields = step(fields)
-        return fields
+        return fields | {name: inputs[name] for name in (PICKED, STARTED)} if PICKED in inputs else fields
 
     def action(self, fields: Fields) -> Fields:
         for step in reversed(self.steps):

@@ -14,7 +14,7 @@ from trimtab.policies.transforms import Fields
 if TYPE_CHECKING:
     from trimtab.policies.policy import Policy
 
-_CRITICS = "SAC, TD3, DDPG, REDQ, IQL and CQL keep theirs for training alone, in trainer.learner.critics."
+_CRITICS = "SAC, TD3 and their like keep theirs for training alone, in trainer.learner.critics."
 
 
 def probabilities(policy: "Policy", inputs: Fields) -> Tensor:

@@ -19,6 +19,9 @@ from trimtab.spaces.batches import EXACT_INTEGER, bounds, require_exact
 
 Fields = dict[str, Tensor]
 Spaces = dict[str, spaces.Space]
+# Replay for a memory gives windows, as time-major rows. STARTED [burn-in + 1, windows] is false where a
+# place lies before its episode, and PICKED [B] has the row of each of the batch's steps.
+STARTED, PICKED = "#window/started", "#window/picked"
 
 MAX_ONE_HOT = 100_000
 

@@ -13,6 +13,8 @@ def presets(algorithm: str) -> dict[str, dict[str, Any]]:
     """An algorithm's tuned run settings, by environment id."""
     path = Path(__file__).parent / f"{algorithm.lower()}.toml"
     tables = tomllib.loads(path.read_text("utf-8")) if algorithm.isalnum() and path.exists() else {}
+    for env, table in tables.items():  # `like` names an earlier table to start from.
+        tables[env] = tables.get(table.pop("like", None), {}) | table
     return {
         env: {"env": env, "steps": table.pop("steps"), "algorithm": {"name": algorithm.lower()} | table}
         for env, table in tables.items()

@@ -129,6 +129,26 @@ def follow(
 
 
 @kernel
+def episodes(
+    marks: np.ndarray, counts: np.ndarray, steps_per_env: int, indices: np.ndarray, bounds: np.ndarray
+) -> None:
+    """For each index `bounds` gets those of the first and the last live step of its episode."""
+    num_envs, slots = len(counts), len(marks)
+    for i, index in enumerate(indices):
+        step, env = divmod(index, num_envs)
+        opened = step - marks[index % slots, AGE]
+        inside, outside = step, counts[env]
+        while outside - inside > 1:
+            middle = (inside + outside) // 2
+            if middle - marks[(middle * num_envs + env) % slots, AGE] == opened:
+                inside = middle
+            else:
+                outside = middle
+        bounds[0, i] = max(opened, counts[env] - steps_per_env) * num_envs + env
+        bounds[1, i] = inside * num_envs + env
+
+
+@kernel
 def spread(counts: np.ndarray, steps_per_env: int, uniforms: np.ndarray, indices: np.ndarray) -> None:
     """Turn draws from [0, 1) into indices, every live step being as likely as any other."""
     num_envs = len(counts)

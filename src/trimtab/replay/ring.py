@@ -129,6 +129,20 @@ class Ring:
         steps, envs = np.divmod(indices, self.num_envs)
         return (steps >= 0) & (steps >= self.counts[envs] - self.steps_per_env) & (steps < self.counts[envs])
 
+    def episodes(self, indices: np.ndarray) -> np.ndarray:
+        """[2, B]: the indices of the first and the last live step in each one's episode."""
+        bounds = np.empty((2, len(indices)), np.int64)
+        kernels.episodes(self.marks, self.counts, self.steps_per_env, indices, bounds)
+        return bounds
+
+    def reached(self, name: str, indices: np.ndarray) -> np.ndarray:
+        """The newest frame of this leaf in what each step really led to."""
+        frames = self.frames[name].take((indices + self.num_envs) % self.slots, 0)
+        rows = self.marks[indices % self.slots, FINAL]
+        ends = rows.nonzero()
+        frames[ends] = self.finals[name][rows[ends]]
+        return frames
+
     def add(
         self,
         inputs: Arrays,

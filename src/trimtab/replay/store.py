@@ -54,9 +54,13 @@ class Store:
     def sample(self, rng: np.random.Generator, batch: Transitions) -> None:
         """Fill a batch made by `ring.allocate`."""
         if self._empty:
-            raise TrimtabError("The replay buffer is empty. Add steps before you sample.")
+            self.require_steps()
         self.sampler.choose(rng, batch)
         self.ring.gather(batch, self.gamma, self.n_step)
+
+    def require_steps(self) -> None:
+        if self._empty:
+            raise TrimtabError("The replay buffer is empty. Add steps before you sample.")
 
     def save(self, folder: Path) -> dict[str, Any]:
         """Write new steps into `folder`. The state returned needs its "files"."""

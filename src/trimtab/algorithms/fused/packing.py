@@ -32,6 +32,7 @@ def covers(policy: Policy) -> bool:
         and len(transforms.output_spaces) == 1
         and not (policy.convolutional or policy.recurrent or architecture.network or architecture.dueling)
         and architecture.head_width == 1
+        and not (architecture.normalization or architecture.noisy)
         and architecture.critic_network is None
         and architecture.activation in ("tanh", "relu")
         and architecture.log_std is not None

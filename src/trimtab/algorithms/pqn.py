@@ -1,0 +1,85 @@
+"""Parallelised Q-network (Gallici et al., 2025)."""
+
+from typing import ClassVar
+
+import numpy as np
+import torch
+from pydantic import Field, PositiveInt
+from torch import Tensor
+
+from trimtab import Learner, Linear, kit
+from trimtab.functional import td_lambda
+
+
+class PQN(kit.OnPolicy):
+    """Q-learning for one Discrete action, where many environments and layer normalisation stand in for
+    replay and a target network."""
+
+    default_num_envs: ClassVar[int] = 32
+
+    learning_rate: kit.Scheduled = 5e-4
+    """Adam's step size: a number or a schedule."""
+    max_grad_norm: float | None = Field(default=10.0, gt=0)
+    """Gradients with a larger norm are scaled down to this one."""
+    activation: kit.Activation = "relu"
+    """The default network's non-linearity: a name from torch.nn, a module, or a function that makes one."""
+    scale_rewards: bool = False
+    """Divide rewards by the running standard deviation of the discounted return."""
+    rollout_steps: PositiveInt = 32
+    """Steps in each environment for each iteration."""
+    minibatch_size: PositiveInt = 128
+    """Steps in each gradient update."""
+    epochs: PositiveInt = Field(default=2, le=10_000)
+    """Passes over each rollout."""
+    td_lambda: float = Field(default=0.65, ge=0, le=1)
+    """0 is one-step Q-learning; 1 uses the rewards up to the rollout's end."""
+    epsilon: kit.Fraction = Linear(1.0, 0.05, 100_000)
+    """The chance of a random legal action."""
+
+    def build(self, context: kit.Context) -> "PQNLearner":
+        self.require_actions(context, discrete=True, instead="PPO")
+        return PQNLearner(self, context)
+
+
+class PQNLearner(Learner):
+    settings: PQN
+
+    def __init__(self, settings: PQN, context: kit.Context) -> None:
+        policy = settings.make_policy(context, discrete="epsilon_greedy", normalization="layer")
+        super().__init__(settings, context, policy)
+        self.rollouts = kit.Rollouts(self)
+        self.adam = self.optimizer(policy, "policy")
+        self.step = self.compiled("update", self.update)
+
+    def exploration(self, steps: int) -> dict[str, float]:
+        return {"level": self.settings.at("epsilon", steps)}
+
+    def learn(self, rollout: kit.Rollout, start: int, stop: int) -> None:
+        settings, rollouts, cut = self.settings, self.rollouts, rollout.truncated
+        self.metrics.log("train/epsilon", settings.at("epsilon", self.steps), "last")
+        # Acting has valued all but the observations after the last row and after truncations.
+        next_values = np.concatenate([rollout.outputs[1:].max(-1), self.best(rollout.inputs, -1)[None]])
+        if cut.any():
+            next_values[cut] = self.best(rollout.finals, cut)
+        rewards, ends = rollouts.rewards(rollout), (rollout.terminated, cut)
+        targets = td_lambda(rewards, next_values, *ends, gamma=settings.gamma, lam=settings.td_lambda)
+        rows = torch.cat(
+            [rollouts.minibatches(cut.shape, settings.minibatch_size) for _ in range(settings.epochs)]
+        )
+        self.record(self.step.over(rollouts.batch(rollout, rows[0], target=targets), rows=rows))
+
+    @torch.no_grad()
+    def best(self, inputs: dict[str, np.ndarray], where: np.ndarray | int) -> np.ndarray:
+        tensors = {k: torch.from_numpy(inputs[k][where]).to(self.device) for k in self.policy.input_spaces}
+        return self.policy.eval().outputs(tensors)[0].amax(-1).cpu().numpy()
+
+    def update(self, batch: kit.Batch) -> dict[str, Tensor]:
+        q, _ = self.policy.evaluate(batch.inputs, batch.ended)
+        # A row that does not count may hold a masked value, whose square is infinite.
+        values = torch.where(batch.weight > 0, q.gather(-1, batch.sample.long()).squeeze(-1), batch.target)
+        loss = 0.5 * batch.mean((values - batch.target).square())
+        return {
+            "loss/value": loss,
+            "train/value": batch.mean(values),
+            "train/gradient_norm": self.adam.step(loss),
+        }

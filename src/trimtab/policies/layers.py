@@ -1,0 +1,90 @@
+"""Layers that PyTorch lacks."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from trimtab.compute.scope import in_step
+
+_measuring: ContextVar[bool] = ContextVar("measuring", default=False)
+
+
+@contextmanager
+def batch_statistics() -> Iterator[None]:
+    """Inside an update: batch normalisation goes by the batch, and adds it to its running statistics."""
+    token = _measuring.set(True)
+    try:
+        yield
+    finally:
+        _measuring.reset(token)
+
+
+class BatchRenorm(nn.Module):
+    """Batch renormalisation (Ioffe, 2017) of [..., B, features], with CrossQ's constants.
+
+    It is plain batch normalisation for its first `WARM_UP` batches.
+    """
+
+    WARM_UP, RATE, EPS, MOST_RATIO, MOST_SHIFT = 100_000, 0.01, 1e-3, 3.0, 5.0
+    mean: Tensor
+    variance: Tensor
+    batches: Tensor
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.ones(shape)), nn.Parameter(torch.zeros(shape))
+        self.register_buffer("mean", torch.zeros(shape))
+        self.register_buffer("variance", torch.ones(shape))
+        self.register_buffer("batches", torch.zeros((), dtype=torch.int64))
+
+    def forward(self, x: Tensor) -> Tensor:
+        usual = (self.variance + self.EPS).rsqrt()
+        if not (self.training and _measuring.get()):
+            return (x - self.mean) * (usual * self.weight) + self.bias
+        centred = x - (mean := x.mean(-2, keepdim=x.ndim > 2))
+        variance = (centred * centred).mean(-2, keepdim=x.ndim > 2)
+        inverse = (variance + self.EPS).rsqrt()
+        with torch.no_grad():
+            warm = self.batches >= self.WARM_UP
+            ratio = torch.where(warm, (usual / inverse).clamp(1 / self.MOST_RATIO, self.MOST_RATIO), 1.0)
+            shift = warm * ((mean - self.mean) * usual).clamp(-self.MOST_SHIFT, self.MOST_SHIFT)
+            self.mean.lerp_(mean.expand_as(self.mean), self.RATE)
+            self.variance.lerp_(variance.expand_as(self.mean), self.RATE)
+            self.batches.add_(1)
+        return centred * (inverse * ratio * self.weight) + (shift * self.weight + self.bias)
+
+
+class WeightNoise(nn.Module):
+    """Factorised Gaussian noise on a linear layer, with a learnt spread (Fortunato et al., 2018)."""
+
+    drawn: Tensor
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.full((outputs, inputs), 0.5 * inputs**-0.5))
+        self.bias = nn.Parameter(torch.full((outputs,), 0.5 * inputs**-0.5))
+        self.register_buffer("drawn", torch.zeros(outputs + inputs))
+
+    def redraw(self) -> None:
+        normal = torch.randn_like(self.drawn)
+        self.drawn.copy_(normal.sign() * normal.abs().sqrt())
+
+    def forward(self, x: Tensor) -> Tensor:
+        # A copy, so that a later draw leaves this pass's gradient alone.
+        rows, columns = self.drawn.clone().split(list(self.weight.shape))
+        return F.linear(x * columns, self.weight, self.bias) * rows
+
+
+class NoisyLinear(nn.Linear):
+    """Noisy in training alone: evaluation and the deployed policy use the mean weights."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs)
+        self.noise = WeightNoise(inputs, outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x) + self.noise(x) if in_step.get() else super().forward(x)

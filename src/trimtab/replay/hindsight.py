@@ -1,0 +1,104 @@
+"""Hindsight replay (Andrychowicz et al., 2017): steps are replayed as if their goal were one they reached."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from trimtab.envs.interface import layers_of
+from trimtab.errors import TrimtabError
+from trimtab.replay.kernels import TERMINATED
+from trimtab.replay.ring import Transitions
+from trimtab.replay.store import Store
+
+ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
+Judge = Callable[[np.ndarray, np.ndarray], np.ndarray]
+"""From achieved and desired goals [B, ...] to a value [B]."""
+
+
+def judge_of(env: Any, name: str, goal: np.ndarray) -> Judge | None:
+    """The environment's method with this name, for batches of goals like this one."""
+    layers, inner = layers_of(env), getattr(env, "unwrapped", env)
+    if not any(hasattr(layer, name) for layer in layers) and hasattr(inner, "env_fns"):
+        layers = layers_of(inner.envs[0] if hasattr(inner, "envs") else inner.env_fns[0]())
+    method = next((getattr(layer, name) for layer in layers if hasattr(layer, name)), None)
+    if method is None:
+        return None
+
+    def at_once(achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
+        return np.asarray(method(achieved, desired, np.full(len(achieved), {})))
+
+    def one_by_one(achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
+        try:
+            return np.array([method(*pair, {}) for pair in zip(achieved, desired, strict=True)]).reshape(-1)
+        except NotImplementedError:
+            raise
+        except Exception as error:
+            raise TrimtabError(
+                f"{name}(achieved_goal, desired_goal, info) raised {error!r}. Replay keeps no info, so it "
+                "must work from the two goals alone."
+            ) from error
+
+    # The convention leaves open whether it takes batches. No axis of a goal has this batch's length.
+    goals = np.stack([goal] * (goal.size + 2))
+    try:
+        one_by_one(goals[:1], goals[:1])
+    except NotImplementedError:
+        return None
+    try:
+        return at_once if at_once(goals, goals).shape == (len(goals),) else one_by_one
+    except Exception:
+        return one_by_one
+
+
+class HindsightStore(Store):
+    """Gives `share` of each batch another goal, from what its episode achieved and is still stored."""
+
+    strategy: str
+    share: float
+    reward: Judge
+    terminated: Judge | None
+
+    def sample(self, rng: np.random.Generator, batch: Transitions) -> None:
+        super().sample(rng, batch)
+        ring, count = self.ring, int(self.share * len(batch.indices) + rng.random())
+        if not count:
+            return
+        indices, stride = batch.indices[:count], ring.num_envs
+        first, last = ring.episodes(indices)
+        least = {"future": indices, "final": last, "episode": first}[self.strategy]
+        chosen = least + stride * (rng.random(count) * ((last - least) // stride + 1)).astype(np.int64)
+        goals = ring.reached(ACHIEVED, chosen)
+
+        # [n, count]: the steps whose rewards a target sums.
+        steps = indices + stride * np.arange(self.n_step)[:, None]
+        counted, steps = steps <= last, np.minimum(steps, last).ravel()
+        achieved, wanted = ring.reached(ACHIEVED, steps), np.concatenate([goals] * self.n_step)
+        rewards = self.reward(achieved, wanted).reshape(counted.shape)
+        if not np.isfinite(rewards).all():
+            raise TrimtabError("compute_reward gave a NaN or infinite reward for a goal that was achieved.")
+        if self.terminated is not None:
+            ends = ring.marks[steps % ring.slots, TERMINATED] > 0
+            if ends.any():  # An end that the real goal does not explain holds for any goal.
+                real = ring.frames[DESIRED][steps[ends] % ring.slots]
+                ends[ends] = ~self.terminated(achieved[ends], real).astype(bool)
+            ends = (ends | self.terminated(achieved, wanted).astype(bool)).reshape(counted.shape)
+            counted &= ends.cumsum(0) == ends
+            batch.terminated[:count] = ended = (ends & counted).any(0)
+            batch.discounts[:count] = self.gamma ** counted.sum(0) * ~ended
+        batch.rewards[:count] = self.gamma ** np.arange(self.n_step) @ (rewards * counted)
+        for observations in (batch.observations, batch.next_observations):
+            observations[DESIRED][:count] = goals[:, None] if DESIRED in ring.stacks else goals
+
+    def misjudged(self, count: int) -> tuple[float, float] | None:
+        """Among each environment's newest steps: a reward that was paid, and another that is computed."""
+        ring = self.ring
+        steps = ring.between(
+            ring.counts - np.minimum(ring.counts, min(count, ring.steps_per_env)), ring.counts
+        )
+        if not len(steps):
+            return None
+        paid = ring.rewards[steps % ring.slots]
+        computed = self.reward(ring.reached(ACHIEVED, steps), ring.frames[DESIRED][steps % ring.slots])
+        wrong = np.flatnonzero(~np.isclose(paid, computed, rtol=1e-3, atol=1e-4))
+        return (paid[wrong[0]], computed[wrong[0]]) if len(wrong) else None

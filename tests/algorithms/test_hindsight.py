@@ -1,0 +1,149 @@
+"""Hindsight replay, on a walk whose observations say where and when they are."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+from probes import small
+from toy_envs import same_weights
+
+import trimtab as tt
+
+
+class Walk(gym.Env):
+    """Episode e achieves 10 e + 1, 10 e + 2 and so on, whatever is done. Its goal is never reached."""
+
+    observation_space = spaces.Dict(
+        {name: spaces.Box(0, 1e4, (1,)) for name in ("observation", "achieved_goal", "desired_goal")}
+    )
+
+    def __init__(self, length=3, counts=False, boxes=False):
+        self.length, self.counts, self.episode = length, counts, 0
+        self.action_space = spaces.Box(-1, 1, (1,)) if boxes else spaces.Discrete(2)
+
+    def seen(self):
+        here = np.float32([10 * self.episode + self.time])
+        return {"observation": here, "achieved_goal": here, "desired_goal": np.float32([9])}
+
+    def reset(self, *, seed=None, options=None):
+        self.time, self.episode = 0, self.episode + self.counts
+        return self.seen(), {}
+
+    def step(self, action):
+        self.time += 1
+        return self.seen(), -1.0, False, self.time == self.length, {}
+
+    def compute_reward(self, achieved, desired, info):
+        return -(achieved != desired).any(-1).astype(float)
+
+
+class Ending(Walk):
+    """It ends at the goal, and its methods take no batches."""
+
+    def compute_reward(self, achieved, desired, info):
+        return -float(achieved.item() != desired.item())
+
+    def compute_terminated(self, achieved, desired, info):
+        return bool(np.all(achieved == desired))
+
+
+def stored(env, steps, transforms=(), **settings):
+    """A learner with so many steps in replay, and the distinct rows of a large batch."""
+    given = {"hindsight": "final", "hindsight_share": 1.0, "gamma": 0.5, "batch_size": 600} | settings
+    algorithm = tt.DQN(rollout_steps=steps, learning_starts=10**6, **given)
+    with tt.Trainer(env, algorithm, transforms=transforms, compile="off", progress=False) as trainer:
+        learner = trainer.fit(iterations=1).learner
+    batch = learner.replay.sample()
+    assert (batch.inputs["desired_goal"] == batch.next_inputs["desired_goal"]).all()
+    columns = batch.inputs["observation"], batch.inputs["desired_goal"], batch.reward, batch.discount
+    return learner, sorted(set(zip(*(c.reshape(600, -1)[:, -1].tolist() for c in columns), strict=True)))
+
+
+@pytest.mark.parametrize("transforms", [[], [tt.FrameStack(2)]])
+@pytest.mark.parametrize("env", [Walk, lambda: gym.vector.SyncVectorEnv([Walk, Walk])])
+def test_h1_the_final_goal(env, transforms):
+    assert stored(env, 3, transforms)[1] == [(0, 3, -1, 0.5), (1, 3, -1, 0.5), (2, 3, 0, 0.5)]
+
+
+@pytest.mark.parametrize("strategy", ["future", "episode"])
+def test_h2_goals_come_from_stored_steps_of_the_same_episode(strategy):
+    _, rows = stored(lambda: Walk(4, counts=True), 14, hindsight=strategy, buffer_size=8)
+    first = rows[0][0] - 2
+    episodes = [[first + 2, first + 3], [first + 10 + i for i in range(4)], [first + 20, first + 21]]
+    pairs = [
+        (a, b + 1) for steps in episodes for a in steps for b in steps if b >= a or strategy == "episode"
+    ]
+    assert [row[:2] for row in rows] == pairs
+
+
+def test_h3_every_reward_of_n_is_recomputed_and_goals_are_normalised_afterwards():
+    learner, rows = stored(Walk, 3, n_step=2, normalize_observations=True)
+    assert rows == [(0, 3, -1.5, 0.25), (1, 3, -1, 0.25), (2, 3, 0, 0.5)]
+    statistics = learner.policy.transforms[tt.Normalize].statistics["desired_goal"]
+    goals = learner.policy.transforms(learner.replay.batch.inputs)["vector"][:, 1]
+    assert goals.numpy() == pytest.approx(((3 - statistics.mean) * statistics.inverse_std).item())
+    assert abs(goals[0]) < 3  # Though the real goal never varies.
+
+
+def test_a_target_stops_where_the_new_goal_would_have_ended_the_episode():
+    _, rows = stored(Ending, 3, hindsight="future", n_step=2)
+    assert rows == [
+        (0, 1, 0, 0),
+        (0, 2, -1, 0),
+        (0, 3, -1.5, 0.25),
+        (1, 2, 0, 0),
+        (1, 3, -1, 0),
+        (2, 3, 0, 0),
+    ]
+
+
+def test_the_other_steps_keep_their_goal_and_the_share_can_change():
+    with tt.Trainer(Walk, small("dqn", hindsight="final", batch_size=40), compile="off") as trainer:
+        replay = trainer.fit(iterations=1).learner.replay
+        assert (replay.sample().inputs["desired_goal"] == 9).sum() == 8
+        trainer.change(hindsight_share=0.5)
+        assert (replay.sample().inputs["desired_goal"] == 9).sum() == 20
+
+
+@pytest.mark.parametrize("name", ["dqn", "sac", "td3", "ddpg", "redq", "tqc", "crossq", "td7"])
+def test_it_resumes_exactly_with_n_steps_priorities_and_workers(name, tmp_path):
+    algorithm = small(name, hindsight="future", n_step=2, prioritized=True, buffer_size=40, learning_starts=8)
+    algorithm = algorithm.replace(normalize_observations=True)
+    options = {"env_args": {"length": 5, "boxes": name != "dqn"}, "compile": "off", "progress": False}
+    options |= {"num_envs": 2, "workers": 2, "backend": "inline"}
+    for iterations in (2, 3):
+        with tt.Trainer(Walk, algorithm, run_dir=tmp_path, resume=True, **options) as parts:
+            parts.fit(iterations=iterations)
+    assert same_weights(parts, tt.Trainer(Walk, algorithm, **options).fit(iterations=3))
+
+
+class Unjudged(Walk):
+    def compute_reward(self, achieved, desired, info):
+        raise NotImplementedError
+
+
+class Informed(Walk):
+    def compute_reward(self, achieved, desired, info):
+        return info["cost"]
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "message"),
+    [
+        ("CartPole-v1", {}, "'achieved_goal' and 'desired_goal'"),
+        (Unjudged, {}, "compute_reward.* has none"),
+        (Informed, {}, "Replay keeps no info"),
+        (Walk, {"transforms": [tt.PreviousReward()]}, "PreviousReward"),
+        (Walk, {"memory": "gru"}, "memory with hindsight"),
+    ],
+)
+def test_what_cannot_work_is_refused(env, settings, message):
+    with pytest.raises(tt.TrimtabError, match=message):
+        stored(env, 3, **settings)
+
+
+def test_rewards_that_compute_reward_does_not_explain_are_pointed_out(caplog):
+    stored(Walk, 3)
+    assert "compute_reward" not in caplog.text
+    stored(lambda: gym.wrappers.TransformReward(Walk(), lambda reward: 2 * reward), 3)
+    assert "paid -2 for a step that its compute_reward gives -1" in caplog.text
