@@ -19,7 +19,7 @@ PUBLIC = {
     "trimtab": """
         Trainer Task TensorEnv Policy Report Metrics TrimtabError NonTensor EarlyStopping
         evaluate load_policy load_sb3 make_env record_dataset record_video
-        PPO A2C Reinforce SARSA IMPALA DQN DDPG TD3 SAC REDQ BC CQL IQL
+        PPO A2C Reinforce SARSA IMPALA DQN DDPG TD3 SAC REDQ BC CQL IQL PQN TQC CrossQ TD7 TD3BC
         Constant Linear Geometric
         Clip Flatten FrameStack Normalize PreviousAction PreviousReward RescaleActions ScaleImages
         Algorithm Learner Callback Transform Writer
@@ -32,6 +32,7 @@ PUBLIC = {
     "trimtab.kit": """
         OnPolicy OffPolicy Offline PolicyGradient WithCritic MaximumEntropy Scheduled Fraction Context
         Rollout Batch Network Part Replay Rollouts Backlog Critics Target Temperature notify
+        Activation BatchedLinear WithMemory batch_statistics quantile_loss
         td_error clipped_surrogate expectile_loss standardized
     """,
     "trimtab.metrics": "ConsoleWriter CsvWriter JsonLinesWriter Metrics TensorBoardWriter Writer",

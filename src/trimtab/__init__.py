@@ -44,6 +44,11 @@ _HOMES = {
     "BC": "algorithms.bc",
     "CQL": "algorithms.cql",
     "IQL": "algorithms.iql",
+    "PQN": "algorithms.pqn",
+    "TQC": "algorithms.tqc",
+    "CrossQ": "algorithms.crossq",
+    "TD7": "algorithms.td7",
+    "TD3BC": "algorithms.td3bc",
     "Callback": "training.callbacks",
     "EarlyStopping": "training.callbacks",
     "Report": "training.evaluation",
@@ -59,16 +64,21 @@ if TYPE_CHECKING:  # For type checkers and editors, which do not run this file.
     from trimtab.algorithms.a2c import A2C as A2C
     from trimtab.algorithms.bc import BC as BC
     from trimtab.algorithms.cql import CQL as CQL
+    from trimtab.algorithms.crossq import CrossQ as CrossQ
     from trimtab.algorithms.ddpg import DDPG as DDPG
     from trimtab.algorithms.dqn import DQN as DQN
     from trimtab.algorithms.impala import IMPALA as IMPALA
     from trimtab.algorithms.iql import IQL as IQL
     from trimtab.algorithms.ppo import PPO as PPO
+    from trimtab.algorithms.pqn import PQN as PQN
     from trimtab.algorithms.redq import REDQ as REDQ
     from trimtab.algorithms.reinforce import Reinforce as Reinforce
     from trimtab.algorithms.sac import SAC as SAC
     from trimtab.algorithms.sarsa import SARSA as SARSA
     from trimtab.algorithms.td3 import TD3 as TD3
+    from trimtab.algorithms.td3bc import TD3BC as TD3BC
+    from trimtab.algorithms.td7 import TD7 as TD7
+    from trimtab.algorithms.tqc import TQC as TQC
     from trimtab.compute.schedules import Constant as Constant
     from trimtab.compute.schedules import Geometric as Geometric
     from trimtab.compute.schedules import Linear as Linear

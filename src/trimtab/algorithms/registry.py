@@ -14,14 +14,19 @@ ALGORITHMS = {
     "reinforce": "Reinforce",
     "sarsa": "SARSA",
     "impala": "IMPALA",
+    "pqn": "PQN",
     "dqn": "DQN",
     "ddpg": "DDPG",
     "td3": "TD3",
     "sac": "SAC",
     "redq": "REDQ",
+    "tqc": "TQC",
+    "crossq": "CrossQ",
+    "td7": "TD7",
     "bc": "BC",
     "cql": "CQL",
     "iql": "IQL",
+    "td3bc": "TD3BC",
 }
 
 

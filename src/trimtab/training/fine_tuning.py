@@ -71,6 +71,15 @@ def _carry_policy(stored: dict[str, Any], policy: Policy, keeps_std: bool) -> tu
                 f"initial_weights has {name} {old[name]}, but this run has {new[name]}. Leave {which} out "
                 "to take them from there; what is your own code must be passed again."
             )
+    forms = [
+        (a.get("normalization"), isinstance(a["network"], dict) and a["network"].get("name"))
+        for a in (old, new)
+    ]
+    if any(was != now for was, now in zip(*forms, strict=True) if was or now):
+        raise TrimtabError(
+            "initial_weights has another kind of network than this run's: those of CrossQ, PQN and TD7 suit "
+            "only the same algorithm. To go on with another, record the policy's episodes and give a dataset."
+        )
     if old["network"] and not new["network"]:
         raise TrimtabError("initial_weights uses your own network: pass it again, as network=..., in Python.")
     weights, remarks = _with_heads_of(present["weights"], stored["weights"], policy, old, keeps_std), []

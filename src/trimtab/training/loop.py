@@ -92,7 +92,9 @@ class Training:
                     "agent, critic_fields names what only the critic sees."
                 )
             shared = compute, metrics, config.seed, self.num_envs, run_dir
-            self.learner, self.fixed = build(algorithm, Context(interface, transforms, *shared, dataset))
+            self.learner, self.fixed = build(
+                algorithm, Context(interface, transforms, *shared, dataset, envs.env if task else None)
+            )
             if dataset and not self.learner.find(Replay):
                 raise TrimtabError(f"{name}'s learner holds no kit.Replay to put the data set in.")
             has_critic = self.learner.find(Critics) or self.learner.policy.network.value is not None

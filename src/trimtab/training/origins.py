@@ -13,10 +13,11 @@ from trimtab.training.env_args import is_marker
 from trimtab.training.run_folder import checkpoints, stored_policy
 
 _PLAIN = ("hidden", "activation", "memory", "memory_size", "critic_hidden", "critic_fields", "dueling")
+_PLAIN += ("attention_steps", "noisy")
 _CODE = ("network", "critic_network", "activation")
 _LEVELS = {"epsilon_greedy": "epsilon", "boltzmann": "temperature"}
 _TAKEN = (*_PLAIN, *_LEVELS.values(), "normalize_observations", "shared_network", "distribution")
-_TAKEN += ("initial_entropy_coef",)
+_TAKEN += ("initial_entropy_coef", "quantiles")
 # A weight of 1 would soon make a competent policy nearly random.
 ENTROPY_COEF = 0.05
 
@@ -51,6 +52,8 @@ def with_settings_of(config: RunConfig, tree: dict[str, Any], resumed: bool) -> 
     steps = [] if own else [transform_from_data(entry) for entry in transforms]
     if isinstance(source, Policy):
         taken |= {name: getattr(source.architecture, name) for name in _CODE}
+        if isinstance(network := tree["policy"]["architecture"]["network"], dict) and "name" in network:
+            del taken["network"]  # Its algorithm makes it.
         steps = copy.deepcopy(source.transforms.steps) if own else steps
     unset = type(algorithm).model_fields.keys() - algorithm.model_fields_set
     algorithm = algorithm.replace(**{name: value for name, value in taken.items() if name in unset})
@@ -63,6 +66,8 @@ def _settings_for(config: RunConfig, policy: dict[str, Any]) -> dict[str, Any]:
     taken |= {"hidden": architecture["hidden"], "initial_entropy_coef": ENTROPY_COEF}
     taken["normalize_observations"] = any(entry.get("name") == "Normalize" for entry in policy["transforms"])
     taken["distribution"] = architecture["continuous"].replace("deterministic", "tanh_normal")
+    if architecture.get("head_width", 1) > 1:
+        taken["quantiles"] = architecture["head_width"]
     if architecture["critic"]:
         taken["shared_network"] = architecture["critic"] == "shared"
     # Exploration stays where it had got to, or else goes straight to where its schedule ends.
