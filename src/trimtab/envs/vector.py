@@ -22,7 +22,7 @@ from trimtab.envs.interface import (
     legal_actions,
 )
 from trimtab.envs.logs import SUCCESS
-from trimtab.envs.orders import Order, no_attribute, values_for
+from trimtab.envs.orders import Order, carry_out, no_attribute, values_for
 from trimtab.envs.restoring import Recording
 from trimtab.envs.task import Task
 from trimtab.envs.vector_finals import FinalsWatch
@@ -157,6 +157,8 @@ class VectorEnvs(Envs):
             return super().carry_out(order)
         if self.parts.layers and not all(inner.call("has_wrapper_attr", name)):
             raise no_attribute(name, self.parts.layers)
+        if order["kind"] == "get" and any(callable(getattr(part, name, None)) for part in self.parts.layers):
+            return [carry_out(order, self.parts.layers)]  # It refuses; Gymnasium would call the method.
         if order["kind"] != "set":
             return list(inner.call(name, *copy.deepcopy(order["args"]), **copy.deepcopy(order["kwargs"])))
         inner.set_attr(name, values_for(order, self.indices))

@@ -33,7 +33,9 @@ def build(algorithm: Algorithm, context: Context) -> tuple[Learner, set[str]]:
         del kind.__getattribute__
     parts: list[Any] = [learner, *learner.find(Part).values()]
     followed = {name for part in parts for name in part.follows}
-    return learner, {"rollout_steps"} | {name for name, kit in reads if not (kit and name in followed)}
+    return learner, {"rollout_steps", "scale_rewards"} | {
+        name for name, kit in reads if not (kit and name in followed)
+    }
 
 
 def with_changes(config: RunConfig, settings: Mapping[str, Any], fixed: set[str]) -> RunConfig:

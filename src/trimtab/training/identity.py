@@ -13,11 +13,12 @@ import hashlib
 import inspect
 import numbers
 import os
+import re
 import sys
 import sysconfig
 import time
 import uuid
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Mapping, Set
 from contextlib import suppress
 from types import FunctionType, MemberDescriptorType, SimpleNamespace
@@ -72,6 +73,8 @@ class _Walk:
         members: dict[Any, Any] = {}
         try:
             text = _whole(value)
+            if isinstance(value, torch.nn.Parameter) and value.requires_grad and path.startswith("env"):
+                text = f"{INDIRECT}{_whole(value.detach())}"  # The run does not train it.
             if text is None and id(value) in self.seen:
                 text = f"{INDIRECT}as {self.seen[id(value)][0]}"
             elif text is None:
@@ -116,7 +119,8 @@ class _Walk:
             return _name(value), {} if inspect.ismodule(value.__self__) else {"self": value.__self__}
         if isinstance(value, Mapping) and value is not os.environ:
             items = {_key(key): item for key, item in value.items()}
-            return f"{{{', '.join(sorted(items))}}}", dict(sorted(items.items(), key=lambda pair: pair[0]))
+            keys = list(items) if isinstance(value, OrderedDict) else sorted(items)
+            return f"{{{', '.join(keys)}}}", dict(sorted(items.items(), key=lambda pair: pair[0]))
         if isinstance(value, Set):
             return f"{{{', '.join(sorted(map(_key, value)))}}}", {}
         if isinstance(value, list | tuple | deque):
@@ -197,7 +201,9 @@ class _Walk:
         if isinstance(value, SimpleNamespace | argparse.Namespace | pydantic.BaseModel):
             given = {*attributes}
         elif library and not isinstance(value, gym.Env) and (hasattr(kind, "__exit__") or _is_standard(kind)):
-            return _name(kind), {}  # A file, a lock, a generator, a logger: its contents are state.
+            # The contents of a file, a lock, a generator or a logger are state. Others show their value.
+            shown = repr(value) if re.match(r"\w+\(", repr(value)) else getattr(value, "template", None)
+            return _name(kind), {"value": shown} if isinstance(shown, str) and " at 0x" not in shown else {}
         else:
             given = {
                 *getattr(kind, "__dataclass_fields__", ()),
@@ -241,6 +247,16 @@ def _whole(value: Any) -> str | None:
         return str(value)
     if type(value) in (list, tuple) and set(map(type, value)) <= _PLAIN:
         return repr(list(value))
+    if isinstance(value, np.random.Generator):
+        entropy = getattr(value.bit_generator.seed_seq, "entropy", None)
+        unseeded = isinstance(entropy, int) and entropy >= 2**64
+        return (
+            "Generator"
+            if unseeded
+            else f"Generator({entropy}, {getattr(value.bit_generator.seed_seq, 'spawn_key', ())})"
+        )
+    if isinstance(value, np.ma.MaskedArray):
+        return f"{_whole(value.data)} masked by {_whole(np.ma.getmaskarray(value))}"
     if inspect.ismodule(value):
         return f"module {value.__name__}"
     if type(value).__module__ in ("operator", "re"):

@@ -50,8 +50,13 @@ class Script:
         if self.in_the_past:
             notify(f"{what} is left out: it follows a fit that this run has gone beyond.")
             return None
+        if earlier := [deed for deed in deeds[self.deed :] if deed.get("what") == what]:
+            notify(
+                f"{what} has other values than at step {earlier[0]['steps']:,}, so it is done now, at step "
+                f"{steps:,}. If the script works them out from the present ones, each restart compounds them."
+            )
         result = do()
-        deeds[self.deed :] = [{"mark": mark, "steps": steps, "result": _if_storable(result)}]
+        deeds[self.deed :] = [{"what": what, "mark": mark, "steps": steps, "result": _if_storable(result)}]
         self.deed += 1
         return result
 

@@ -14,6 +14,7 @@ from trimtab.collect.episodes import STEP_CAP
 from trimtab.compute.scope import torch_scope
 from trimtab.compute.step import Compute
 from trimtab.data.rollout import Rollout
+from trimtab.envs.digests import digest
 from trimtab.envs.orders import Order
 from trimtab.envs.task import Task, as_task
 from trimtab.errors import TrimtabError, notify, printable
@@ -146,9 +147,10 @@ class Trainer:
             else:
                 if origin:
                     self._training.start_from(origin, config.critic_warm_up)
+                    self._note({"initial_weights": f"#{digest(origin['policy']['weights']):.8}"})
                 for callback in (callback for callback in reused if type(callback) is not EarlyStopping):
                     notify(f"{type(callback).__name__} has served another trainer. Its state starts afresh.")
-            self._resources = resources.pop_all()
+            self._resources, self._was_frozen = resources.pop_all(), self._frozen()
         if config.progress:
             print(printable("\n".join(self.policy.describe())), file=sys.stderr)
 
@@ -203,7 +205,13 @@ class Trainer:
             if order["kind"] == "get":
                 return source.send(order)
             what = f"trainer.envs.{'call' if order['kind'] == 'call' else 'set_attr'}({order['name']!r}, ...)"
-            return self._once(what, order, lambda: source.send(order))
+
+            def carry_out() -> Any:
+                results = source.send(order)
+                self._note({f"envs.{order['name']}": f"{order['args']!r:.40} #{digest(order):.8}"})
+                return results
+
+            return self._once(what, order, carry_out)
 
         return TrainingEnvs(source.num_envs, send)
 
@@ -240,11 +248,17 @@ class Trainer:
         old, self.config = self.config, with_changes(self.config, settings, self._training.fixed)
         self.learner.change(self.config.algorithm)
         self._progress.changes |= (data := as_data(self.config, settings))
-        if self._checkpoints:
-            if bool(old.validate_every) != bool(self.config.validate_every):
-                self._checkpoints.best = -math.inf  # It was judged by another score.
-            if not self._refusal:  # What a callback changes is told by the callback's own facts.
-                self._checkpoints.record.changed.append({"steps": self.steps} | plain(data))
+        if self._checkpoints and bool(old.validate_every) != bool(self.config.validate_every):
+            self._checkpoints.best = -math.inf  # It was judged by another score.
+        self._note(plain(data))
+
+    def _note(self, change: dict[str, Any]) -> None:
+        """So that reports keep this run apart from others. What a callback does, its own facts tell."""
+        if self._checkpoints and not self._refusal:
+            self._checkpoints.record.changed.append({"steps": self.steps} | change)
+
+    def _frozen(self) -> list[str]:
+        return [name for name, parameter in self.learner.named_parameters() if not parameter.requires_grad]
 
     def _once(self, what: str, details: Any, do: Callable[[], Any]) -> Any:
         """Inside an iteration it is simply done, as a resumed run never repeats one that it holds."""
@@ -280,6 +294,9 @@ class Trainer:
         if self.iteration and spent() and not self._script.in_the_past:
             taken = f"{self.steps:,} steps" if iterations is None else f"{self.iteration:,} iterations"
             notify(f"The run has already taken {taken}. A budget is its total: give a larger one to go on.")
+        if self._checkpoints and not spent() and (frozen := self._frozen()) != self._was_frozen:
+            self._note({"frozen": f"{len(frozen)} parameters #{digest(frozen):.8}"})
+            self._checkpoints.write_config()
         with Interrupts() as interrupts, self._outputs.showing(self.steps, self.config.steps):
             self._call("on_fit_start")
             while not (self.should_stop or spent() or self._tried_enough()) and interrupts.received is None:
@@ -297,7 +314,9 @@ class Trainer:
             try:
                 self._call("on_fit_end")
             finally:
-                self._save(last=True)
+                if not self._script.in_the_past:  # What the script has done again by now must not be kept.
+                    self._save(last=True)
+                    self._was_frozen = self._frozen() if self._checkpoints else []
         return self
 
     def _save(self, last: bool) -> None:
