@@ -3,7 +3,7 @@
     python benchmarks/fine_tuning.py [--only sac:sac bc:ppo] [--seed 0] [--keep DIR]
 
 Each source is trained with its preset; BC and IQL learn from 50 episodes that SAC's policy plays while it
-explores. The new run has the same preset, but for what `initial_weights` brings along. It is validated
+explores. The new run has the same preset, but for the settings that fine-tuning fills in. It is validated
 about 30 times, on the same 20 episodes. Exits non-zero if any validation falls by over a fifth of the
 source's gain over random play.
 """
@@ -23,7 +23,7 @@ POLE, PENDULUM = "trimtab/CartPole-v1", "trimtab/Pendulum-v1"
 CASES = [
     *((name, name, POLE, 100_000) for name in ("a2c", "reinforce", "sarsa", "impala")),
     ("ppo", "ppo", PENDULUM, 100_000),
-    ("dqn", "dqn", POLE, 20_000),
+    ("dqn", "dqn", POLE, 50_000),
     *((name, name, PENDULUM, 10_000) for name in ("ddpg", "td3", "sac")),
     ("redq", "redq", PENDULUM, 3_000),
     *((name, "ppo", PENDULUM, 100_000) for name in ("bc", "iql")),
@@ -60,8 +60,8 @@ def trained(name: str, task: str, folder: Path, seed: int) -> Path:
     with tt.Trainer(
         task, algorithm, run_dir=run_dir, resume=True, seed=seed, progress=False, **settings
     ) as run:
-        if not run.steps:
-            run.fit(presets.preset(name, task)["steps"])
+        if run.steps < (budget := presets.preset(name, task)["steps"]):
+            run.fit(budget)
     return run_dir
 
 
@@ -76,6 +76,8 @@ def main(only: list[str] | None, folder: Path, seed: int) -> int:
         settings = {
             k: v for k, v in presets.preset(target, task)["algorithm"].items() if k not in ("name", *TAKEN)
         }
+        if target in ("dqn", "sarsa"):
+            del settings["learning_rate"]
         start = {"initial_weights": trained(source, task, folder, seed), "seed": seed + 1, "progress": False}
         start["compile"] = "off" if target in EAGER else "auto"
         with tt.Trainer(task, kind(**settings), callbacks=[scores], **start) as trainer:

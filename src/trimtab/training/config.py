@@ -121,8 +121,8 @@ class RunConfig(Settings):
     initial_weights: str | Policy | None = None
     """A run folder, a checkpoint, a policy file or a `Policy` to fine-tune."""
     critic_warm_up: NonNegativeInt | None = None
-    """With `initial_weights`, the steps for which only the critic learns. By default, none if it is carried
-    over whole, and otherwise 20,000, or for an off-policy algorithm as many as make 3,000 updates."""
+    """With `initial_weights`, the steps for which only the critic learns; 0 frees the actor at once. By
+    default, for a new critic, 20,000, or off-policy as many as make 3,000 updates."""
     ignore_changes: tuple[str, ...] = ()
     """Parts of `env_args` or of Python objects that may differ between runs, such as "env.log_folder"."""
     progress: bool = True

@@ -44,19 +44,20 @@ def start_from(origin: dict[str, Any], learner: Learner, warm_up: int | None) ->
         first, usual = settings.learning_starts, round(WARM_UP_UPDATES / settings.updates_per_step)
         left += ["its replay"] if origin.get("learner", {}).get("files") else []
     has_critic = learner.find(Critics) or policy.network.value is not None
-    if isinstance(settings, Offline) or not has_critic:
-        warm_up = 0
-    elif warm_up is None:
-        warm_up = 0 if whole else usual
-    if warm_up:
+    # Even critics that are whole go astray at first, if they learn from a nearly empty replay.
+    settled = whole and not isinstance(settings, OffPolicy)
+    length = 0 if isinstance(settings, Offline) else usual * (not settled) if warm_up is None else warm_up
+    still = length if has_critic and not (whole and warm_up is None) else 0
+    if length and not whole:
         for statistics in (part for part in policy.modules() if isinstance(part, Statistics) and part.count):
             factor = max(STATISTICS_WEIGHT // int(statistics.count), 1)
             statistics.count.mul_(factor)
             statistics.m2.mul_(factor)
-        remarks.append(f"the critic alone learns until step {first + warm_up:,} (critic_warm_up)")
+    if still:
+        remarks.append(f"the critic alone learns until step {first + still:,} (critic_warm_up)")
     said = f"but for {', '.join(left)}" if left else "whole"
     notify("; ".join([f"initial_weights is carried over {said}", *remarks]) + ".")
-    return [first + warm_up, first + 3 * warm_up] if warm_up else [0, 0]
+    return [first + still, first + still + 2 * length] if length else [0, 0]
 
 
 def _carry_policy(stored: dict[str, Any], policy: Policy, keeps_std: bool) -> tuple[list[str], list[str]]:

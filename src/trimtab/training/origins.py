@@ -17,9 +17,11 @@ _PLAIN += ("attention_steps", "noisy")
 _CODE = ("network", "critic_network", "activation")
 _LEVELS = {"epsilon_greedy": "epsilon", "boltzmann": "temperature"}
 _TAKEN = (*_PLAIN, *_LEVELS.values(), "normalize_observations", "shared_network", "distribution")
-_TAKEN += ("initial_entropy_coef", "quantiles")
+_TAKEN += ("initial_entropy_coef", "quantiles", "learning_rate")
 # A weight of 1 would soon make a competent policy nearly random.
 ENTROPY_COEF = 0.05
+# Acting by values, a policy flips with each small error in them, so they must move more slowly.
+SLOWER = 10
 
 
 def latest_checkpoint(run_dir: Path | None) -> dict[str, Any] | None:
@@ -75,4 +77,5 @@ def _settings_for(config: RunConfig, policy: dict[str, Any]) -> dict[str, Any]:
         if level in type(algorithm).model_fields:
             reached = policy["exploration"] if architecture["discrete"] == kind else None
             taken[level] = algorithm.at(level, 1 << 62) if reached is None else reached
+            taken["learning_rate"] = algorithm.at("learning_rate", 0) / SLOWER
     return taken
