@@ -12,8 +12,8 @@ from trimtab.training.config import RunConfig, with_nones
 from trimtab.training.env_args import is_marker
 from trimtab.training.run_folder import checkpoints, stored_policy
 
-_PLAIN = ("hidden", "activation", "memory", "memory_size", "critic_hidden", "critic_fields", "dueling")
-_PLAIN += ("attention_steps", "noisy")
+_PLAIN: tuple[str, ...] = ("hidden", "activation", "memory", "memory_size", "critic_hidden", "critic_fields")
+_PLAIN += ("dueling", "attention_steps", "noisy")
 _CODE = ("network", "critic_network", "activation")
 _LEVELS = {"epsilon_greedy": "epsilon", "boltzmann": "temperature"}
 _TAKEN = (*_PLAIN, *_LEVELS.values(), "normalize_observations", "shared_network", "distribution")
