@@ -54,6 +54,7 @@ USES = {
     "wandb": [f"trimtab train CartPole-v1 --set 'writers=[\"wandb\"]' {TINY} --out tracked", HAS_LOG],
     "mlflow": [f"trimtab train CartPole-v1 --set 'writers=[\"mlflow\"]' {TINY}", HAS_METRICS],
     "offline": [f'python -c "{RECORD}"', f"trimtab train --algo bc --dataset data {TINY}"],
+    "pettingzoo": [f"trimtab train mpe2.simple_spread_v3:parallel_env --algo mappo {TINY}"],
     "onnx": ["trimtab export pole --onnx policy.onnx"],
     "video": ["trimtab watch pole --out agent.gif", "trimtab watch pole --out agent.mp4"],
     "report": ["trimtab report pole --out report.html"],

@@ -19,7 +19,7 @@ PUBLIC = {
     "trimtab": """
         Trainer Task TensorEnv Policy Report Metrics TrimtabError NonTensor EarlyStopping
         evaluate load_policy load_sb3 make_env record_dataset record_video
-        PPO A2C Reinforce SARSA IMPALA DQN DDPG TD3 SAC REDQ BC CQL IQL PQN TQC CrossQ TD7 TD3BC
+        PPO A2C Reinforce SARSA IMPALA DQN DDPG TD3 SAC REDQ BC CQL IQL PQN TQC CrossQ TD7 TD3BC QMIX
         Constant Linear Geometric
         Clip Flatten FrameStack Normalize PreviousAction PreviousReward RescaleActions ScaleImages
         Algorithm Learner Callback Transform Writer
@@ -27,7 +27,7 @@ PUBLIC = {
     "trimtab.cli": "main",
     "trimtab.envs.builtin": "register",
     "trimtab.execution": "ExecutionProblem read_bars synthetic_bars",
-    "trimtab.experiments": "interquartile_mean load_metrics mean probability_better report sweep",
+    "trimtab.experiments": "cross_play interquartile_mean load_metrics mean probability_better report sweep",
     "trimtab.functional": "discounted_return gae td0 td1 td_lambda vtrace",
     "trimtab.kit": """
         OnPolicy OffPolicy Offline PolicyGradient WithCritic MaximumEntropy Scheduled Fraction Context

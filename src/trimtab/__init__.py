@@ -41,6 +41,7 @@ _HOMES = {
     "TD3": "algorithms.td3",
     "SAC": "algorithms.sac",
     "REDQ": "algorithms.redq",
+    "QMIX": "algorithms.qmix",
     "BC": "algorithms.bc",
     "CQL": "algorithms.cql",
     "IQL": "algorithms.iql",
@@ -71,6 +72,7 @@ if TYPE_CHECKING:  # For type checkers and editors, which do not run this file.
     from trimtab.algorithms.iql import IQL as IQL
     from trimtab.algorithms.ppo import PPO as PPO
     from trimtab.algorithms.pqn import PQN as PQN
+    from trimtab.algorithms.qmix import QMIX as QMIX
     from trimtab.algorithms.redq import REDQ as REDQ
     from trimtab.algorithms.reinforce import Reinforce as Reinforce
     from trimtab.algorithms.sac import SAC as SAC

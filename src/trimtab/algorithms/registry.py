@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from typing import Any
 
 from trimtab.envs.making import imported
 from trimtab.errors import TrimtabError, did_you_mean
@@ -28,6 +29,11 @@ ALGORITHMS = {
     "iql": "IQL",
     "td3bc": "TD3BC",
 }
+FOR_TEAMS = {"qmix": "QMIX"}
+# Names that stand for an algorithm with a setting.
+SHORT: dict[str, dict[str, Any]] = {
+    f"ma{name}": {"name": name, "central_critic": True} for name in ("ppo", "sac", "td3", "ddpg")
+} | {"vdn": {"name": "qmix", "mixer": "vdn"}}
 
 
 def algorithm_class(name: str) -> type[Algorithm]:
@@ -36,11 +42,11 @@ def algorithm_class(name: str) -> type[Algorithm]:
         if not (isinstance(kind, type) and issubclass(kind, Algorithm)):
             raise TrimtabError(f"'{name}' should be a subclass of trimtab.Algorithm.")
         return kind
-    key = name.lower()
-    if key not in ALGORITHMS:
-        hint = did_you_mean(name, ALGORITHMS) or f" There are: {', '.join(ALGORITHMS)}."
+    key = SHORT.get(name.lower(), {"name": name.lower()})["name"]
+    if key not in (known := ALGORITHMS | FOR_TEAMS):
+        hint = did_you_mean(name, [*known, *SHORT]) or f" There are: {', '.join(known)}."
         raise TrimtabError(f"No algorithm is named '{name}'.{hint}")
-    return getattr(importlib.import_module(f"trimtab.algorithms.{key}"), ALGORITHMS[key])
+    return getattr(importlib.import_module(f"trimtab.algorithms.{key}"), known[key])
 
 
 def algorithm_name(kind: type[Algorithm]) -> str:

@@ -20,6 +20,7 @@ app = typer.Typer(
 app.command()(runs.train)
 app.command()(runs.resume)
 app.command("eval")(runs.evaluate)
+app.command("cross-play")(runs.cross_play)
 app.command()(deployment.watch)
 app.command()(deployment.export)
 app.command("import")(deployment.import_model)

@@ -10,10 +10,12 @@ from trimtab.cli.runs import (
     Checkpoint,
     EnvAgain,
     EnvArgs,
+    Opponents,
     RunDir,
     Wrappers,
     WrappersAgain,
     assignments,
+    opponents_of,
     say,
     stored_task,
 )
@@ -58,6 +60,7 @@ def export(
     env: Annotated[
         str | None, Option(help="Not needed: exporting imports no environment.", hidden=True)
     ] = None,
+    agent: Annotated[str | None, Option(help="Whose policy, if the run has several.")] = None,
     output: Annotated[
         list[str] | None, Option(metavar="probabilities|value|action_values", help="A further output.")
     ] = None,
@@ -66,7 +69,7 @@ def export(
     from trimtab.policies.export import signature
     from trimtab.training.run_folder import load_policy
 
-    load_policy(run_dir, checkpoint=checkpoint).export_onnx(onnx, output or ())
+    load_policy(run_dir, checkpoint=checkpoint, agent=agent).export_onnx(onnx, output or ())
     say(f"Wrote {onnx}. Under onnxruntime it acts as the policy does.")
     say(signature(onnx))
 
@@ -84,14 +87,16 @@ def watch(
     env: EnvAgain = None,
     env_arg: EnvArgs = None,
     wrapper: WrappersAgain = None,
+    opponent: Opponents = None,
 ) -> None:
     """Show a run's agent in a window, or record it."""
-    from trimtab.training.run_folder import load_policy
+    from trimtab.training.run_folder import load_player
     from trimtab.training.watching import record_video, show
 
     task = stored_task(run_dir, env, env_arg, wrapper)
-    policy = load_policy(run_dir, checkpoint=checkpoint)
+    policy = load_player(run_dir, checkpoint)
     plan: dict[str, Any] = {"episodes": episodes, "max_steps": max_steps, "split": split, "seed": seed}
+    plan["opponents"] = opponents_of(run_dir, opponent)
     print(show(policy, task, **plan) if out is None else record_video(policy, task, out, **plan))
     if out is not None:
         say(f"Wrote {out}.")

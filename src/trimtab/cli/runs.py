@@ -36,6 +36,12 @@ InfoKeys = Annotated[list[str] | None, Option("--info-key", metavar="KEY", help=
 Changes = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any trainer or algorithm setting.")
 ]
+Opponents = Annotated[
+    list[str] | None,
+    Option(
+        "--opponent", metavar="[AGENT=]PLAYER", help="In a game: a run folder, module:function or random."
+    ),
+]
 Steps = Annotated[float | None, Option(metavar="N", help="The run's total budget of steps.")]
 Backend = Annotated[str | None, Option(metavar="auto|inline|process|ray", help="Where workers run.")]
 Compile = Annotated[str | None, Option(metavar="auto|on|off", help="Whether to compile.")]
@@ -64,9 +70,12 @@ def train(
     changes: Changes = None,
     wrapper: Wrappers = None,
     info_key: InfoKeys = None,
+    opponent: Opponents = None,
+    self_play: Annotated[bool, Option("--self-play", help="In a game: also meet past policies.")] = False,
 ) -> None:
     """Train an agent."""
     from trimtab import presets
+    from trimtab.algorithms.registry import SHORT
     from trimtab.training.config import CHANGED, override, parse_value
     from trimtab.training.config_files import read_config
 
@@ -86,6 +95,9 @@ def train(
     }
     flags |= {"backend": backend, "compile": compile, "dataset": dataset, "info_keys": info_key or None}
     flags |= {"wrappers": [parse_value(text) for text in wrapper] if wrapper else None}
+    flags |= {"self_play": self_play or None}
+    for agent, player in _players(opponent).items():
+        flags[f"opponents.{agent}" if agent else "validation_opponent"] = player
     settings = override(
         read_config(str(env)) if from_file else {"env": env},
         {key: value for key, value in flags.items() if value is not None}
@@ -99,10 +111,12 @@ def train(
     if CHANGED in settings:
         say(f"This run keeps the settings that it begins with: it leaves out those under '{CHANGED}'.")
     name, env_name = str(settings["algorithm"].get("name", "ppo")).lower(), str(settings.get("env") or "")
+    family = SHORT.get(name, {"name": name})["name"]
     if preset:
-        tuned = presets.preset(name, env_name)
+        tuned = presets.preset(family, env_name)
+        tuned["algorithm"] |= SHORT.get(name, {})
         settings = tuned | settings | {"algorithm": tuned["algorithm"] | settings["algorithm"]}
-    elif not from_file and env_name.removeprefix("trimtab/") in presets.presets(name):
+    elif not from_file and env_name.removeprefix("trimtab/") in presets.presets(family):
         say(f"There are tuned settings for {name} on {env_name}: add --preset to use them.")
     _fit(settings, out or _new_folder(env_name, name), resume=False)
 
@@ -118,6 +132,7 @@ def resume(
         str | None, Option(help="The run's module:Class, given again to allow importing it.")
     ] = None,
     wrapper: WrappersAgain = None,
+    opponent: Opponents = None,
 ) -> None:
     """Continue a run exactly where it stopped, or with the changes that --set gives."""
     from trimtab.algorithms.registry import algorithm_class
@@ -128,6 +143,9 @@ def resume(
     flags = {"steps": steps, "backend": backend, "compile": compile}
     given = {key: value for key, value in flags.items() if value is not None} | assignments(changes)
     settings = stored_settings(run_dir, env, wrapper)
+    if (named := _players(opponent)).items() - (stored_players := _stored_players(settings)).items():
+        raise TrimtabError(f"A run keeps its opponents, and this one's are {stored_players or 'none'}.")
+    _require_named(stored_players, named)
     if is_marker(settings.get("initial_weights")):  # It was needed only to begin.
         del settings["initial_weights"]
     table = settings.get("algorithm", {})
@@ -164,15 +182,18 @@ def evaluate(
     env_arg: EnvArgs = None,
     wrapper: WrappersAgain = None,
     info_key: InfoKeys = None,
+    opponent: Opponents = None,
 ) -> None:
     """Evaluate a run's policy."""
     from trimtab.training import evaluation
-    from trimtab.training.run_folder import load_policy
+    from trimtab.training.run_folder import load_player
 
     with redirect_stdout(sys.stderr):  # An environment that prints must not spoil the JSON.
         task = stored_task(run_dir, env, env_arg, wrapper, info_key)
-        policy = load_policy(run_dir, checkpoint=checkpoint)
-        report = evaluation.evaluate(policy, task, split=split, episodes=episodes, seed=seed)
+        policy, opponents = load_player(run_dir, checkpoint), opponents_of(run_dir, opponent)
+        report = evaluation.evaluate(
+            policy, task, split=split, episodes=episodes, seed=seed, opponents=opponents
+        )
     if csv:
         report.to_csv(csv)
     summary: dict[str, Any] = {
@@ -185,8 +206,94 @@ def evaluate(
     logged = {key: means[key] for key in task.info_keys if key in means}
     summary |= {} if report.success_rate is None else {"success_rate": report.success_rate}
     summary |= {"info": {k: v if math.isfinite(v) else None for k, v in logged.items()}} if logged else {}
-    lines = [str(report), *(f"Mean {key} {value:.5g}" for key, value in logged.items())]
+    played = {
+        k: v for k, v in means.items() if hasattr(policy, "groups") and re.match("return/|won$|lost$", k)
+    }
+    summary |= played
+    lines = [str(report), *(f"Mean {key} {value:.5g}" for key, value in (played | logged).items())]
     print(json.dumps(summary) if as_json else printable("\n".join(lines)))
+
+
+def cross_play(
+    run_dirs: Annotated[list[Path], Argument(metavar="DIR...", help="Runs of one game.")],
+    episodes: Annotated[int, Option(help="For each pair.")] = 100,
+    split: Annotated[str | None, Option(metavar="train|val|test", help="For a task with scenarios.")] = None,
+    seed: Annotated[int, Option(help="The episodes' seed.")] = 0,
+    sample: Annotated[
+        bool, Option("--sample", help="Draw actions, so that games with no chance vary.")
+    ] = False,
+    env: EnvAgain = None,
+    env_arg: EnvArgs = None,
+    wrapper: WrappersAgain = None,
+) -> None:
+    """Play every run against every other, and against random play."""
+    from trimtab.experiments.cross_play import cross_play as play
+
+    task = stored_task(run_dirs[0], env, env_arg, wrapper)
+    players = {str(path): path for path in run_dirs} | {"(random)": "random"}
+    table = play(players, task, episodes=episodes, split=split, seed=seed, deterministic=not sample)
+    lines = [["", *(f"against {number}" for number in range(1, len(table) + 1))]]
+    for number, (name, row) in enumerate(table.items(), 1):
+        cells = (f"{r.mean_return:.3g} ± {r.interval[1] - r.mean_return:.2g}" for r in row.values())
+        lines.append([f"{number} {printable(name)}", *cells])
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for name, *rest in lines:
+        print(name.ljust(widths[0]), *map(str.rjust, rest, widths[1:]), sep="   ")
+    say(f"Each row's mean return on every side in turn, with its 95% interval, over {episodes} episodes.")
+
+
+def _players(flags: list[str] | None) -> dict[str, str]:
+    """By agent, or by "" if none is named. A run is kept by its full path."""
+    pairs = (
+        flag.split("=", 1) if "=" in flag and not Path(flag).exists() else ("", flag) for flag in flags or ()
+    )
+    return {a: str(Path(p).absolute()) if p != "random" and Path(p).exists() else p for a, p in pairs}
+
+
+def _stored_players(settings: dict[str, Any]) -> dict[str, Any]:
+    own = settings.get("opponents")
+    players = dict(own) if isinstance(own, dict) else {}
+    if settings.get("self_play"):
+        players[""] = "random" if (rival := settings.get("validation_opponent", "none")) == "none" else rival
+    return players
+
+
+def _opponent_flags(players: dict[str, Any]) -> str:
+    from trimtab.training.run_folder import is_code
+
+    return "".join(f" --opponent {f'{a}=' if a else ''}{p}" for a, p in players.items() if is_code(p))
+
+
+def _require_named(stored: dict[str, Any], named: dict[str, str]) -> None:
+    from trimtab.training.env_args import is_marker
+
+    unnamed = {agent: player for agent, player in stored.items() if agent not in named}
+    if flags := _opponent_flags(unnamed):
+        raise TrimtabError(f"This run's opponents are Python code. If you trust them, add:{flags}")
+    for agent, player in unnamed.items():
+        if is_marker(player):
+            raise TrimtabError(
+                f"This run's opponent {player} exists only in Python. Use the script that made the run, or, "
+                f"to evaluate it, name another: --opponent {f'{agent}=' if agent else ''}random"
+            )
+
+
+def opponents_of(run_dir: Path, flags: list[str] | None) -> Any:
+    """As `evaluate` takes them: those that are named, over the run's own."""
+    from trimtab.training.config_files import read_config
+    from trimtab.training.run_folder import CONFIG
+
+    named, stored = _players(flags), _stored_players(read_config(run_dir / CONFIG))
+    if "" in named:
+        if len(named) > 1:
+            raise TrimtabError("Give one --opponent PLAYER for all, or an --opponent AGENT=PLAYER for each.")
+        return named[""]
+    if "" in stored and (named or len(stored) > 1):
+        del stored[""]
+        if not named:
+            raise TrimtabError("This run has self-play and fixed opponents. Say who plays, with --opponent.")
+    _require_named(stored, named)
+    return (stored | named).get("") or stored | named or None
 
 
 def say(message: str) -> None:
@@ -295,7 +402,7 @@ def _fit(
             raise TrimtabError("This run has no stored budget of steps. Give one with --steps.")
         config = config.replace(steps=DEFAULT_STEPS)
     again = f" --env {config.env}" if ":" in str(config.env) else ""
-    again += _wrapper_flags(settings, [])
+    again += _wrapper_flags(settings, []) + _opponent_flags(_stored_players(settings))
     name = algorithm_name(type(config.algorithm))
     algo = f" --algo {name}" if ":" in name else ""
     with Trainer.from_config(config, run_dir=run_dir, resume=resume) as trainer:

@@ -1,15 +1,17 @@
 """Playing whole episodes for evaluation. An episode's result depends on its number alone."""
 
-from collections.abc import Callable, Container, Generator, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Discrete
 
+from trimtab.collect.players import check_fit, play_games
 from trimtab.envs import atari
 from trimtab.envs.base import Envs
 from trimtab.envs.factory import open_envs
+from trimtab.envs.games import Games
 from trimtab.envs.interface import Interface, Reader, episode_seed, spaces_of
 from trimtab.envs.task import Task
 from trimtab.errors import TrimtabError
@@ -32,6 +34,10 @@ class Plan:
     num_envs: int
     deterministic: bool = True
     max_steps: int | None = None
+    opponents: Any = None
+    """In a game: players by agent, or one player whom each side meets in turn."""
+    fixed: dict[str, Any] = field(default_factory=dict)
+    """The run's own opponents, by agent."""
 
 
 @dataclass
@@ -67,6 +73,12 @@ def play_by_step(player: Player, task: Task, plan: Plan) -> Playing:
     if isinstance(player, Policy):
         count, task = min(plan.num_envs, len(plan.numbers)), task.showing(player.observations.space)
     with open_envs(task, plan.seed, count) as envs:
+        if isinstance(envs, Games):
+            return (yield from play_games(player, envs, plan, plan.max_steps or STEP_CAP))
+        if plan.opponents or hasattr(player, "groups") or not callable(player):
+            raise TrimtabError(
+                "This task has one agent, so it takes one policy or function, and no opponents."
+            )
         game = _Game(player, envs, plan)
         yield from game.play()
     return [game.rows[number] for number in plan.numbers]
@@ -79,8 +91,8 @@ class _Game:
         self.rows: dict[int, dict[str, Any]] = {}
         spaces = spaces_of(envs.env)
         if isinstance(player, Policy):
-            _check_fit(player.observations, Layout(spaces[0]), player.private)
-            _check_fit(player.actions, Layout(spaces[1], "action"))
+            check_fit(player.observations, Layout(spaces[0]), player.private)
+            check_fit(player.actions, Layout(spaces[1], "action"))
             self.reader = Reader(Interface(*spaces, player.mask_source), player.distribution.choice_sizes())
         else:
             self.reader = Reader(Interface(*spaces, None), [])
@@ -174,14 +186,3 @@ class _Game:
                 episode.state = {name: array[place : place + 1] for name, array in state.items()}
                 actions[episode.number] = policy.actions.item(chosen, place)
         return {i: actions[episode.number] for i, episode in playing.items()}
-
-
-def _check_fit(trained: Layout, given: Layout, unread: Container[str] = ()) -> None:
-    for name in (name for name in trained.leaves | given.leaves if name not in unread):
-        a, b = (layout.leaves[name].space if name in layout.leaves else None for layout in (trained, given))
-        # Observations may have other bounds, as nothing but image scaling reads them.
-        alike = isinstance(a, Box) and isinstance(b, Box) and a.shape == b.shape
-        if a != b and not (alike and trained.root == "observation"):
-            raise TrimtabError(
-                f"The policy was trained with {trained.describe(name)} {a}, but this environment has {b}."
-            )

@@ -43,6 +43,19 @@ class WorkerSpec:
     def envs_each(self) -> int:
         return self.num_envs // self.workers
 
+    def worker(self, index: int, policy: Any, compute: Compute, envs: Any = None) -> "Worker":
+        return Worker(self, index, policy, compute, envs)
+
+    def settle(self, policy: Any, compute: Compute) -> None:
+        """Decide how acting runs, with no worker."""
+        if "act" not in compute.paths:
+            rehearse(
+                self.make_actor(policy, compute, self.envs_each, self.exploration),
+                policy,
+                self,
+                self.envs_each,
+            )
+
 
 @dataclass(frozen=True)
 class Request:
@@ -78,6 +91,9 @@ class Worker:
             actor = spec.make_actor(policy, compute, envs.size, spec.exploration)
             self.collector = Collector(envs, policy, actor, Metrics())
 
+    def rehearse(self) -> None:
+        rehearse(self.collector.actor, self.policy, self.spec, self.spec.envs_each)
+
     def _scope(self, *name: str | int) -> Any:
         seed = derive_seed(self.spec.seed, "worker", self.index, *name)
         return torch_scope(seed, self.spec.threads, self.device)
@@ -94,15 +110,13 @@ class Worker:
         with self._scope("harvest"):
             summaries = []
             if self.policy.transforms.stateful:
-                valid, device = np.flatnonzero(rollout.valid), self.device
+                valid = np.flatnonzero(rollout.valid)
                 seen = {
-                    name: torch.from_numpy(array.reshape(-1, *array.shape[2:]).take(valid, 0)).to(device)
+                    name: array.reshape(-1, *array.shape[2:]).take(valid, 0)
                     for name, array in rollout.inputs.items()
                     if name in self.policy.transforms.stored_spaces
                 }
-                if self.policy.transforms.training:
-                    self.policy.transforms.eval()
-                summaries = self.policy.transforms.summarize(seen)
+                summaries = summarize(self.policy, seen, self.device)
         return Harvest(rollout, summaries, self.collector.metrics.drain(), self.collector.episodes)
 
     def evaluate(self, plan: Plan) -> list[dict[str, Any]]:
@@ -130,13 +144,19 @@ class Worker:
         self.collector.envs.close()
 
 
-def rehearse(actor: Actor, policy: Policy, spec: WorkerSpec) -> None:
+def summarize(policy: Policy, seen: dict[str, np.ndarray], device: torch.device) -> list[Any]:
+    if policy.transforms.training:
+        policy.transforms.eval()
+    return policy.transforms.summarize({k: torch.from_numpy(v).to(device) for k, v in seen.items()})
+
+
+def rehearse(actor: Actor, policy: Policy, spec: WorkerSpec, columns: int) -> None:
     """Act once on made-up inputs. That settles the acting path and loads its code, and changes nothing."""
-    rng, size, distribution = stream(spec.seed, "rehearsal"), (1, spec.envs_each), policy.distribution
-    inputs = made_up_inputs(policy, rng, 2, spec.envs_each)
+    rng, size, distribution = stream(spec.seed, "rehearsal"), (1, columns), policy.distribution
+    inputs = made_up_inputs(policy, rng, 2, columns)
     rollout = blank_rollout(policy, inputs, {name: array[1:] for name, array in inputs.items()}, size)
     with torch_scope(spec.seed, spec.threads, policy.device), undone(policy):
-        actor.begin(rollout, distribution.draw_noise(rng, spec.envs_each)[None])
+        actor.begin(rollout, distribution.draw_noise(rng, columns)[None])
         actor.explore(spec.exploration)
         actor.act(0)
 
@@ -169,7 +189,7 @@ class InlineWorkers:
     """Workers that take turns in the driver's process, and share its policy."""
 
     def __init__(self, spec: WorkerSpec, policy: Policy, compute: Compute, first: Envs) -> None:
-        self.workers = [Worker(spec, i, policy, compute, None if i else first) for i in range(spec.workers)]
+        self.workers = [spec.worker(i, policy, compute, None if i else first) for i in range(spec.workers)]
         # By request number: the workers' states before it, and their harvests.
         self._ahead: dict[int, tuple[list[Any], list[Harvest]]] = {}
 

@@ -29,7 +29,7 @@ class Rollout:
     truncated: np.ndarray
     valid: np.ndarray
     """False at the reset steps of a next-step-autoreset VectorEnv, which count as terminated."""
-    worth: float = 1
+    worth: float = dataclasses.field(default=1, kw_only=True)
     """How many of the run's steps a valid entry stands for: in a game, several agents share one."""
 
     @property

@@ -13,6 +13,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.utils.env_checker import check_env
 
+from trimtab.envs.check_games import check_games
+from trimtab.envs.factory import open_envs
+from trimtab.envs.games import Games
 from trimtab.envs.interface import legal_actions
 from trimtab.envs.masks import mask_leaves
 from trimtab.envs.random_play import Player
@@ -38,6 +41,10 @@ def check_task(task: Task) -> Iterator[Finding]:
     with ExitStack() as stack:
         topic = "Steps"
         try:
+            with open_envs(task) as envs:
+                if isinstance(envs, Games):
+                    yield from map(Finding._make, check_games(envs))
+                    return
             player = stack.enter_context(Player(task))
             seen = _Seen(player)
             yield Finding("ok", topic, f"{seen.steps:,} random steps were finite and fitted their spaces.")

@@ -5,6 +5,8 @@ from typing import Any
 import gymnasium as gym
 
 from trimtab.envs.base import Envs
+from trimtab.envs.game import is_game
+from trimtab.envs.games import Games
 from trimtab.envs.plain import PlainEnvs
 from trimtab.envs.task import Task
 from trimtab.envs.tensor import TensorEnvs
@@ -24,9 +26,10 @@ def open_envs(
     """
     env = task.make(max(num_envs // workers, 1) if batched else None)
     kind = next((envs for made, envs in KINDS.items() if isinstance(env, made)), None)
-    if kind is None:
+    if (kind := kind or (Games if is_game(env) else None)) is None:
         raise TrimtabError(
-            f"The task should make a Gymnasium Env or VectorEnv, or a TensorEnv, not {type(env).__name__}."
+            "The task should make a Gymnasium Env or VectorEnv, a TensorEnv or a PettingZoo environment, "
+            f"not {type(env).__name__}."
         )
     try:
         return kind(task, env, seed, num_envs, workers, worker)
@@ -40,5 +43,7 @@ def plain_env(task: Task, refusal: str) -> Any:
     envs = open_envs(task)
     if not isinstance(envs, PlainEnvs):
         envs.close()
+        if isinstance(envs, Games):
+            envs.interface()
         raise TrimtabError(refusal)
     return envs.env

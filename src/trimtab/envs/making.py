@@ -75,6 +75,8 @@ def imported(name: str) -> Any:
     try:
         module = importlib.import_module(module_name)
     except ImportError as error:
+        if error.name in ("pettingzoo", "mpe2"):
+            raise missing_extra(name, "pettingzoo") from error
         raise TrimtabError(f"'{name}' cannot be imported: {error}.") from error
     try:
         return reduce(getattr, attribute.split("."), module)

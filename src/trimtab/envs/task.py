@@ -16,6 +16,7 @@ from trimtab.envs.digests import digest, fingerprint
 from trimtab.envs.scenarios import Head
 from trimtab.envs.simulator import SimulatorEnv
 from trimtab.envs.tensor_env import TensorEnv
+from trimtab.envs.tensor_game import TensorGame
 from trimtab.envs.wrapping import wrapped
 from trimtab.errors import TrimtabError, did_you_mean
 
@@ -26,8 +27,9 @@ EVALUATION_ENVS = 8
 class Task:
     """An environment, with optional finite lists of scenarios.
 
-    `make_env` is a Gymnasium id, a "module:function", or a function that returns a new `Env` or
-    `VectorEnv`. A scenario is any object, and arrives as `reset(options={"scenario": scenario})`. A list
+    `make_env` is a Gymnasium id, a "module:function", or a function that returns a new `Env`,
+    `VectorEnv` or PettingZoo environment.
+    A scenario is any object, and arrives as `reset(options={"scenario": scenario})`. A list
     needs only `len` and indexing, so it can be lazy. Set `replayable=False` for hardware or a live
     service: a resume then starts fresh episodes instead of repeating recorded actions.
     """
@@ -152,6 +154,8 @@ class Task:
                 env = self._made(arguments)
         if batch and (self.name or "").startswith("trimtab/") and not self.wrappers:
             env = making.make_batched(str(self.name), batch, arguments)
+        if isinstance(env, TensorEnv) and env.agents:
+            env = TensorGame(env)
         if isinstance(env, TensorEnv) and (self.wrappers or not batch):
             env = env.as_gymnasium()
         for wrapper in self.wrappers:

@@ -27,6 +27,9 @@ class TensorEnv(nn.Module):
     """trimtab truncates an episode after so many steps."""
     noise_size: int = 1
     """`noise` is [copies, noise_size], uniform on [0, 1), from the run's own streams."""
+    agents: tuple[str, ...] = ()
+    """Names, if several agents act at once. Observations, actions and masks then have an axis of agents after
+    that of copies, and rewards and `terminated` may have."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         nn.Module.__init__(made := super().__new__(cls))  # So that a subclass need not.
@@ -49,14 +52,19 @@ class TensorEnv(nn.Module):
 
     def as_gymnasium(self) -> gym.Env:
         """One copy, as an ordinary environment."""
+        if self.agents:
+            raise TrimtabError(
+                f"{type(self).__name__} has several agents, so it is no Gymnasium environment."
+            )
         return View(self)
 
 
 class Calls:
     """Calls a TensorEnv on flat dicts of tensors, and holds what it returns to what it declares."""
 
-    def __init__(self, env: TensorEnv, size: int) -> None:
+    def __init__(self, env: TensorEnv, size: int, *agents: int) -> None:
         self.env, self.size, self.name = env, size, type(env).__name__
+        self.each = (size, *agents)
         for name in ("observation_space", "action_space"):
             if not isinstance(getattr(env, name, None), gym.Space):
                 raise TrimtabError(f"{self.name} needs a Gymnasium space as its {name}.")
@@ -79,12 +87,12 @@ class Calls:
             raise TrimtabError(
                 f"This task has scenarios, so define {self.name}.start(self, noise, scenario)."
             )
-        return self._state("start", self.env.start(noise, *([] if scenario is None else [_nested(scenario)])))
+        return self._state("start", self.env.start(noise, *([] if scenario is None else [whole(scenario)])))
 
     def step(
         self, state: Tensors, actions: Tensors, noise: Tensor
     ) -> tuple[Tensors, Tensor, Tensor, Tensors]:
-        result = self.env.step(_nested(state), self.actions.unflatten(actions), noise)
+        result = self.env.step(whole(state), self.actions.unflatten(actions), noise)
         if not (
             isinstance(result, tuple) and len(result) in (3, 4) and isinstance((*result, {})[3], Mapping)
         ):
@@ -97,7 +105,7 @@ class Calls:
         if before != after:
             raise TrimtabError(
                 f"{self.name}.step must keep the state's dtypes and shapes, as start made them: "
-                f"{_nested(before)}, not {_nested(after)}."
+                f"{whole(before)}, not {whole(after)}."
             )
         logged = {}
         for key, entry in log.items():
@@ -105,19 +113,19 @@ class Calls:
             if self.reductions[key] not in COMBINE:
                 raise TrimtabError(f"Log '{key}' as values, or with one of {', '.join(COMBINE)}.")
             logged[key] = self._each(f"logged '{key}'", value, noise).double()
-        reward, terminated = self._each("reward", reward, noise), self._each("terminated", terminated, noise)
+        reward, terminated = self._own("reward", reward, noise), self._own("terminated", terminated, noise)
         return following, reward.double(), terminated.bool(), logged
 
     def observe(self, state: Tensors) -> Tensors:
         """By field, in whatever dtype it was given, with the mask if there is one."""
-        observation, fields = self.env.observe(_nested(state)), {}
+        observation, fields = self.env.observe(whole(state)), {}
         for name, leaf in self.observations.leaves.items():
             what, value = self.observations.describe(name), self.observations.part(leaf, observation)
-            fields[name] = self._shaped(what, value, (self.size, *leaf.shape))
-        if masks := [fields[name].flatten(1) for name in mask_leaves(self.observations)]:
-            fields[MASK] = torch.cat(masks, 1) != 0
-        elif (mask := self.env.action_mask(_nested(state))) is not None:
-            fields[MASK] = self._shaped("action mask", mask, (self.size, *np.shape(mask)[-1:])) != 0
+            fields[name] = self._shaped(what, value, (*self.each, *leaf.shape))
+        if masks := [fields[name].flatten(len(self.each)) for name in mask_leaves(self.observations)]:
+            fields[MASK] = torch.cat(masks, -1) != 0
+        elif (mask := self.env.action_mask(whole(state))) is not None:
+            fields[MASK] = self._shaped("action mask", mask, (*self.each, *np.shape(mask)[-1:])) != 0
         return fields
 
     def _state(self, method: str, state: Any) -> Tensors:
@@ -126,6 +134,14 @@ class Calls:
             what = f"state from {method}" if key == WHOLE else f"state '{key}' from {method}"
             self._shaped(what, part, (self.size, *getattr(part, "shape", ())[1:]))
         return parts
+
+    def _own(self, what: str, value: Any, like: Tensor) -> Tensor:
+        """One for each agent, though it may be given for the team."""
+        if len(self.each) == 1:
+            return self._each(what, value, like)
+        if np.ndim(value) < 2:
+            return self._each(what, value, like).unsqueeze(1).expand(self.each)
+        return self._shaped(what, value, self.each)
 
     def _each(self, what: str, value: Any, like: Tensor) -> Tensor:
         if isinstance(value, bool | int | float):
@@ -143,7 +159,7 @@ def _flat(value: Any) -> dict[str, Any]:
     return dict(value) if isinstance(value, Mapping) else {WHOLE: value}
 
 
-def _nested(parts: dict[str, Any]) -> Any:
+def whole(parts: dict[str, Any]) -> Any:
     return parts[WHOLE] if WHOLE in parts else dict(parts)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import gymnasium as gym
 
+from trimtab.envs.game import is_game
 from trimtab.envs.making import imported
 from trimtab.errors import TrimtabError
 
@@ -32,6 +33,6 @@ def wrapped(env: Any, wrapper: Any) -> Any:
         result = maker(env, **arguments)
     except (TypeError, ValueError, AssertionError) as error:
         raise TrimtabError(f"The wrapper {shown} cannot wrap {env}: {error}") from error
-    if not isinstance(result, gym.Env | gym.vector.VectorEnv):
+    if not (isinstance(result, gym.Env | gym.vector.VectorEnv) or is_game(result)):
         raise TrimtabError(f"The wrapper {shown} should return an environment, not {type(result).__name__}.")
     return result

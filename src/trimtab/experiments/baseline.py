@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trimtab.collect.players import RANDOM
 from trimtab.compute.scope import torch_scope
 from trimtab.envs.factory import open_envs
+from trimtab.envs.games import Games
 from trimtab.envs.interface import Interface
 from trimtab.envs.task import Task
 from trimtab.errors import TrimtabError, notify
@@ -40,17 +42,18 @@ class RandomPolicy(Policy):
         return self.to_actions(self.distribution.uniform(outputs, noise)), state
 
 
-def random_return(task: Task, episodes: int = EPISODES) -> float | None:
+def random_return(task: Task, episodes: int = EPISODES, opponents: Any = None) -> float | None:
     """On the validation scenarios, if the task has any. None, with a notice, if it cannot be measured."""
     try:
         with open_envs(task) as envs:
-            interface = envs.interface()
+            interface = None if isinstance(envs, Games) else envs.interface()
         with torch_scope(0, 1, "cpu"):
-            policy = RandomPolicy(interface)
+            policy = RandomPolicy(interface) if interface else RANDOM
+        play = functools.partial(evaluate, policy, task, deterministic=False, opponents=opponents)
         which: dict[str, Any] = {"split": "val"} if task.splits else {"episodes": episodes}
-        report = evaluate(policy, task, deterministic=False, **which)
+        report = play(**which)
         if not task.splits and (wanted := int(FEWEST_STEPS / report.means()["length"])) > episodes:
-            report = evaluate(policy, task, deterministic=False, episodes=wanted)
+            report = play(episodes=wanted)
         return report.mean_return
     except Exception as error:  # Whatever an environment does here, the runs' own results still stand.
         notify(f"Strength is left out, as a random policy could not be run: {error}")

@@ -52,7 +52,12 @@ class Job:
                 )
             trainer.fit()
             report = trainer.evaluate("val") if task.splits else trainer.evaluate(episodes=self.episodes)
-        return Reply(report.mean_return, random_return(task, self.episodes) if self.measure_random else None)
+        rivals = (
+            (self.config.validation_opponent or "random") if self.config.self_play else self.config.opponents
+        )
+        return Reply(
+            report.mean_return, random_return(task, self.episodes, rivals) if self.measure_random else None
+        )
 
 
 class Pool:

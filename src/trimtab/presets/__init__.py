@@ -16,7 +16,12 @@ def presets(algorithm: str) -> dict[str, dict[str, Any]]:
     for env, table in tables.items():  # `like` names an earlier table to start from.
         tables[env] = tables.get(table.pop("like", None), {}) | table
     return {
-        env: {"env": env, "steps": table.pop("steps"), "algorithm": {"name": algorithm.lower()} | table}
+        env: {
+            "env": env,
+            "steps": table.pop("steps"),
+            **table.pop("trainer", {}),
+            "algorithm": {"name": algorithm.lower()} | table,
+        }
         for env, table in tables.items()
     }
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from trimtab.collect.episodes import Plan, Playing, play_by_step
-from trimtab.collect.worker import Harvest, Request, Worker, rehearse
+from trimtab.collect.worker import Harvest, Request, Worker
 from trimtab.compute.scope import torch_scope
 from trimtab.compute.step import Compute, Mode
 from trimtab.data.rollout import Rollout
@@ -54,9 +54,9 @@ class Host:
         code.install()
         parts = pickle.loads(packed)
         spec, policy = parts["task"], parts["policy"]
-        self.worker = Worker(spec, index, policy, Compute(mode, torch.device("cpu"), paths=paths))
+        self.worker = spec.worker(index, policy, Compute(mode, torch.device("cpu"), paths=paths))
         # Compiled code loads now, so that it does not count against the first rollout's timeout.
-        rehearse(self.worker.collector.actor, policy, spec)
+        self.worker.rehearse()
         return Reply(self.worker.load_state_dict(state and pickle.loads(state)))
 
     def _load(self, weights: Weights) -> None:
@@ -101,14 +101,18 @@ class Host:
         return Reply()
 
 
-def _compact(rollout: Rollout) -> Rollout:
+def _compact(rollout: Any) -> Any:
     """Only the last observations that mean something, which halves a rollout of images."""
+    if not isinstance(rollout, Rollout):  # One for each group.
+        return rollout
     ended = rollout.ended
     return dataclasses.replace(rollout, finals={name: array[ended] for name, array in rollout.finals.items()})
 
 
 def expand(harvest: Harvest) -> Harvest:
     """A harvest that has arrived, as it was before `_compact`."""
+    if not isinstance(harvest.rollout, Rollout):
+        return harvest
     rollout, ended = harvest.rollout, harvest.rollout.ended
     for name, rows in rollout.finals.items():
         rollout.finals[name] = np.zeros((*ended.shape, *rows.shape[1:]), rows.dtype)

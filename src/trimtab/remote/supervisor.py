@@ -15,7 +15,7 @@ from typing import Any
 import cloudpickle
 
 from trimtab.collect.episodes import Plan
-from trimtab.collect.worker import Harvest, Request, WorkerSpec, rehearse
+from trimtab.collect.worker import Harvest, Request, WorkerSpec
 from trimtab.compute.attributes import users_layers
 from trimtab.compute.step import Compute
 from trimtab.compute.watch import Structure
@@ -149,9 +149,7 @@ class Supervisor:
         """Put off until first use, as a resume first brings the acting path that the workers must take."""
         if self._started:
             return
-        spec, policy = self.spec, self.policy
-        if "act" not in self.compute.paths:
-            rehearse(spec.make_actor(policy, self.compute, spec.envs_each, spec.exploration), policy, spec)
+        self.spec.settle(self.policy, self.compute)
         self._started = True
         self._wait([remote.send(self._start_call(remote)) for remote in self.remotes])
 

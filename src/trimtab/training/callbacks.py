@@ -163,7 +163,7 @@ class EarlyStopping(Callback):
         if not math.isnan(value) and (self.best is None or sign * (value - self.best) > self.min_delta):
             self.best, self.failures = value, 0
             if self.restore_best:
-                self._best_weights = trainer.policy.snapshot(witnessed=False)
+                self._best_weights = _snapshot(trainer)
         else:
             self.failures += 1
             if self.exhausted:
@@ -172,7 +172,7 @@ class EarlyStopping(Callback):
 
     def on_fit_end(self, trainer: "Trainer") -> None:
         if self._best_weights is not None:
-            self._latest_weights = trainer.policy.snapshot(witnessed=False)
+            self._latest_weights = _snapshot(trainer)
             _restore(trainer, self._best_weights)
 
     def state_dict(self) -> dict[str, Any]:
@@ -182,6 +182,11 @@ class EarlyStopping(Callback):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.best, self.failures = state["best"], state["failures"]
         self._best_weights, self._latest_weights = state["best_weights"], state["latest_weights"]
+
+
+def _snapshot(trainer: "Trainer") -> dict[str, Any]:
+    """A self-play pool goes on as it is."""
+    return {key: part for key, part in trainer.policy.snapshot(witnessed=False).items() if key != "pool"}
 
 
 def _restore(trainer: "Trainer", kept: dict[str, Any]) -> None:

@@ -14,9 +14,18 @@ from typing import Any, ClassVar, Literal
 
 import gymnasium as gym
 import numpy as np
-from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+)
+from torch.nn import Module
 
-from trimtab.algorithms.registry import algorithm_class, algorithm_name
+from trimtab.algorithms.registry import SHORT, algorithm_class, algorithm_name
 from trimtab.envs.digests import digest
 from trimtab.envs.making import imported
 from trimtab.envs.task import Task
@@ -141,8 +150,31 @@ class RunConfig(Settings):
     """Gymnasium wrappers, innermost first: callables, "module:name", or tables with `name` and arguments."""
     info_keys: tuple[str, ...] = ()
     """Entries of `info` whose last value in each episode is logged under env/, and reported."""
+    groups: dict[str, tuple[str, ...]] | None = None
+    """With several agents: each policy's name, with the agents that share it. By default those share whose
+    names differ only in a trailing number, and whose spaces are equal."""
+    opponents: dict[str, Any] | None = None
+    """Agents that do not learn, each with its player: a `Policy`, a function, "random", "module:function", or
+    the path of a run."""
+    self_play: bool = False
+    """In half of the games, one side meets past policies from a pool."""
+    self_play_pool: int = Field(default=8, ge=2, le=256)
+    """How many past policies the pool holds."""
+    self_play_every: PositiveInt = 10
+    """Iterations between two additions to the pool, and by default between two validations."""
+    validation_opponent: Any = None
+    """In self-play, the player whom each side meets in validation and evaluation. By default, "random"."""
     algorithm: Algorithm
     """The algorithm and its settings."""
+
+    @field_validator("groups", "opponents", mode="before")
+    @classmethod
+    def _agents_by_name(cls, given: Any, info: Any) -> Any:
+        """An agent may be any object, such as a number."""
+        if not isinstance(given, Mapping):
+            return given
+        lists = list | tuple | range if info.field_name == "groups" else ()
+        return {str(k): tuple(map(str, v)) if isinstance(v, lists) else v for k, v in given.items()}
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "RunConfig":
@@ -155,7 +187,7 @@ class RunConfig(Settings):
         for key, kind in (("env", str), ("transforms", list), ("callbacks", list), ("writers", list)):
             if not isinstance(values.get(key) or kind(), kind):
                 raise TrimtabError(f"The setting '{key}' must be {'text' if kind is str else 'a [list]'}.")
-        algorithm = with_nones(_named(values.get("algorithm", {}), "algorithm"))
+        algorithm = with_nones(_spelt_out(_named(values.get("algorithm", {}), "algorithm")))
         kind_of_algorithm = algorithm_class(str(algorithm.pop("name", "ppo")))
         for key in values.keys() & kind_of_algorithm.model_fields.keys() - cls.model_fields.keys():
             raise TrimtabError(f"'{key}' is a setting of the algorithm: put it under [algorithm].")
@@ -183,6 +215,8 @@ class RunConfig(Settings):
             "dataset": marker(self.dataset) if isinstance(self.dataset, Mapping) else self.dataset,
             "env_args": env_args.encode(arguments),
             "initial_weights": _origin_entry(self.initial_weights),
+            "opponents": self.opponents and {k: _origin_entry(v) for k, v in self.opponents.items()},
+            "validation_opponent": _origin_entry(self.validation_opponent),
             "wrappers": [_wrapper_entry(wrapper) for wrapper in wrappers],
             "transforms": [_marked(transform_to_data(transform)) for transform in self.transforms],
             "writers": [_writer_name(writer) for writer in self.writers],
@@ -208,6 +242,9 @@ class RunConfig(Settings):
             objects[f"wrappers.{place}"] = _wrapper_object(wrapper, entry)
         for place, transform in enumerate(self.transforms):
             objects[f"transforms.{place}"] = transform if _has_marker(table["transforms"][place]) else None
+        players = {f"opponents.{agent}": player for agent, player in (self.opponents or {}).items()}
+        for path, player in (players | {"validation_opponent": self.validation_opponent}).items():
+            objects[path] = None if isinstance(player, str | PurePath | Module) else player
         facts: dict[str, str] = {}
         for path, value in objects.items():
             facts |= {} if value is None else describe(value, path)
@@ -241,7 +278,7 @@ def _callback_facts(callback: Callback, path: str) -> dict[str, str]:
     }
 
 
-def _origin_entry(source: str | Policy | None) -> str | None:
+def _origin_entry(source: Any) -> Any:
     if not isinstance(source, Policy):
         return source
     return f"<python: Policy {digest(source.snapshot(witnessed=False)['weights'])[:8]}>"
@@ -328,6 +365,11 @@ def _named(entry: Any, setting: str) -> dict[str, Any]:
     return {"name": entry} if isinstance(entry, str) else dict(entry)
 
 
+def _spelt_out(algorithm: dict[str, Any]) -> dict[str, Any]:
+    short = SHORT.get(str(algorithm.get("name")).lower())
+    return short | algorithm | {"name": short["name"]} if short else algorithm
+
+
 def _callback(entry: dict[str, Any]) -> Callback:
     if (name := entry.pop("name", None)) != "EarlyStopping":
         raise TrimtabError(f"The only callback that a settings file can name is EarlyStopping, not {name!r}.")
@@ -380,8 +422,8 @@ def override(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str,
         table, _, name = key.partition(".")
         if table == "algorithm":
             algorithm.update({name: value} if name else {})
-        elif table == "env_args" and name:
-            result.setdefault("env_args", {})[name] = value
+        elif table in ("env_args", "opponents", "groups") and name:
+            result[table] = (result[table] if isinstance(result.get(table), dict) else {}) | {name: value}
         elif key in kind.model_fields:
             algorithm[key] = value
         elif key in RunConfig.model_fields:

@@ -5,12 +5,13 @@ import io
 import math
 import numbers
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from trimtab.collect.episodes import Plan, Player, play
+from trimtab.collect.players import RANDOM
 from trimtab.compute.scope import torch_scope
 from trimtab.envs.logs import SUCCESS, SUCCESS_RATE
 from trimtab.envs.task import Task, as_task
@@ -19,6 +20,7 @@ from trimtab.functional.intervals import student_quantile
 from trimtab.metrics.csv_text import csv_safe
 from trimtab.policies.policy import Policy
 from trimtab.storage import write_atomically
+from trimtab.training.run_folder import as_player
 
 DEFAULT_EPISODES = 10
 MOST_EPISODES, MOST_ENVS = 1_000_000, 65_536
@@ -103,7 +105,7 @@ def run_evaluation(
             f"The '{split}' split has {count:,} scenarios, and the limit for one evaluation is "
             f"{MOST_EPISODES:,}. Use fewer."
         )
-    rows = run(Plan(range(count), split, **plan))
+    rows = run(Plan(range(count), split, **plan | {"opponents": as_player(plan.get("opponents"))}))
     if any(SUCCESS in row for row in rows):
         rows = [row | {SUCCESS: row.get(SUCCESS, 0.0)} for row in rows]
     if capped := [row for row in rows if row["capped"]]:
@@ -120,7 +122,7 @@ def run_evaluation(
 
 
 def evaluate(
-    policy: Player,
+    policy: Player | Mapping[str, Player] | str,
     task: Any,
     *,
     split: str | None = None,
@@ -129,22 +131,26 @@ def evaluate(
     seed: int = 0,
     deterministic: bool = True,
     max_steps: int | None = None,
+    opponents: Any = None,
 ) -> Report:
     """Play whole episodes with a `Policy`, or with any function from observation to action.
 
     A split's scenarios run exactly once each (the first `episodes` of them, if given); otherwise 10
     episodes run by default. The result does not depend on `num_envs`. An episode is cut at `max_steps`:
     by default 10,000, or the environment's own time limit if that is longer.
+
+    With several agents, `policy` plays them all, or is a dict by agent. `opponents` is a dict of players
+    by agent, or one player whom each side meets in turn.
     """
-    if not callable(policy):
+    if not (callable(policy) or isinstance(policy, Mapping) or policy == RANDOM):
         raise TrimtabError(f"evaluate takes a Policy (see load_policy) or a function, not {policy!r}.")
     if getattr(policy, "__func__", None) is Policy.act:  # Alone, it would never learn that an episode ended.
-        policy = policy.__self__  # type: ignore[attr-defined]
-    task = as_task(task)
+        policy = policy.__self__  # type: ignore[union-attr]
+    task, player = as_task(task), as_player(policy)
 
     def run(plan: Plan) -> list[dict[str, Any]]:
         with torch_scope(seed, 1, policy.device if isinstance(policy, Policy) else "cpu"):
-            return play(policy, task, plan)
+            return play(player, task, plan)
 
     plan = {"seed": seed, "num_envs": num_envs, "deterministic": deterministic, "max_steps": max_steps}
-    return run_evaluation(run, task, split, episodes, **plan)
+    return run_evaluation(run, task, split, episodes, opponents=opponents, **plan)

@@ -8,6 +8,7 @@ from typing import Any
 from trimtab.compute.step import Compute
 from trimtab.envs.digests import fingerprint
 from trimtab.envs.factory import open_envs
+from trimtab.envs.games import Games
 from trimtab.envs.task import EVALUATION_ENVS, Task
 from trimtab.errors import TrimtabError, notify
 from trimtab.kit import Context, Critics, Offline, OffPolicy, Replay, WithCritic
@@ -16,16 +17,22 @@ from trimtab.metrics.metrics import Metrics
 from trimtab.policies.pipeline import keeping_layout
 from trimtab.replay.datasets import load_dataset
 from trimtab.training import env_args
+from trimtab.training.agents import Learners, Playing
 from trimtab.training.atari import task_as_stored, with_frame_stack
 from trimtab.training.changing import build
 from trimtab.training.config import RunConfig
 from trimtab.training.fine_tuning import learn_gently, start_from
+from trimtab.training.run_folder import one_policy
 from trimtab.training.sources import Acting, Source
 from trimtab.waiting import clock
 
 
 class Training:
     """Builds the learner and its source, and owns both."""
+
+    learner: Any
+    state: Any
+    source: Source
 
     def __init__(
         self,
@@ -75,6 +82,17 @@ class Training:
                 envs = until_built.enter_context(
                     open_envs(made, config.seed, self.num_envs, config.workers, batched=acts)
                 )
+                if isinstance(envs, Games):
+                    if not acts or config.dataset is not None:
+                        raise TrimtabError(
+                            "A data set holds one agent's steps, and this task has several agents."
+                        )
+                    shared = compute, metrics, config.seed, self.num_envs, run_dir
+                    self.learner = self.state = team = Learners(
+                        config, envs, Context(envs.seats[0], transforms, *shared)
+                    )
+                    self.fixed, self.source = team.fixed, Playing(team, config, envs)
+                    return
                 interface, self.num_envs = envs.interface(), envs.total if acts else self.num_envs
                 for notice in envs.notices(interface) if acts else ():
                     notify(notice)
@@ -86,6 +104,8 @@ class Training:
                     run_dir and dataset.fingerprint(),
                 )
             assert interface
+            for unused in (key for key in ("groups", "opponents", "self_play") if getattr(config, key)):
+                raise TrimtabError(f"{unused} is for a task with several agents, and this one has one.")
             if getattr(algorithm, "central_critic", False):
                 raise TrimtabError(
                     f"{name} with a central critic or a mixer needs a task with several agents. For one "
@@ -107,7 +127,11 @@ class Training:
                 until_built.pop_all()
 
     def start_from(self, origin: dict[str, Any], warm_up: int | None) -> None:
-        self.source.head_start = start_from(origin, self.learner, warm_up)
+        if isinstance(self.learner, Learners):
+            self.source.head_start = self.learner.start_from(origin, warm_up)
+        else:
+            policy = one_policy(origin["policy"], None)
+            self.source.head_start = start_from(origin | {"policy": policy}, self.learner, warm_up)
 
     def iterate(self, iteration: int) -> None:
         """Train for the iteration with this number, counted from 1."""
@@ -117,6 +141,8 @@ class Training:
         learner.begin(source.steps, iteration)
         eased = source.eased(source.steps)
         learn = learner.learn if eased == 1 else partial(learn_gently, learner, eased**2)
+        if isinstance(learner, Learners):
+            learn = partial(learner.learn, share=eased**2)
         started = clock()
         with closing(source.iteration(iteration)) as rows:
             for rollout, start, stop in rows:

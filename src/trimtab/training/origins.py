@@ -65,6 +65,8 @@ def with_settings_of(config: RunConfig, tree: dict[str, Any], resumed: bool) -> 
 def _settings_for(config: RunConfig, policy: dict[str, Any]) -> dict[str, Any]:
     architecture, algorithm = policy["architecture"], config.algorithm
     taken = {name: architecture[name] for name in _PLAIN if architecture.get(name)}
+    if "team" in policy:  # A central critic's field comes with the setting.
+        taken.pop("critic_fields", None)
     taken |= {"hidden": architecture["hidden"], "initial_entropy_coef": ENTROPY_COEF}
     taken["normalize_observations"] = any(entry.get("name") == "Normalize" for entry in policy["transforms"])
     taken["distribution"] = architecture["continuous"].replace("deterministic", "tanh_normal")

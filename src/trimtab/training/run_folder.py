@@ -2,13 +2,16 @@
 
 import re
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import filelock
 import torch
 
+from trimtab.collect.players import RANDOM
+from trimtab.collect.team import Team, by_group, group_of
+from trimtab.envs.making import imported
 from trimtab.errors import TrimtabError, notify
 from trimtab.policies.architecture import NetworkFactory
 from trimtab.policies.policy import Policy
@@ -188,11 +191,46 @@ def load_policy(
     network: NetworkFactory | None = None,
     transforms: Sequence[Transform] = (),
     activation: Any = None,
+    agent: str | None = None,
 ) -> Policy:
     """The policy in a run folder or a policy file. It needs no environment.
 
     `checkpoint` is "last", "best" or an iteration. Your own `network`, `transforms` and `activation` are
-    not stored, so pass them again.
+    not stored, so pass them again. If the run has several policies, `agent` names an agent or a group.
     """
-    policy = Policy.from_data(stored_policy(path, checkpoint), network, transforms, activation)
-    return policy.to(usable_device(device))
+    data = one_policy(stored_policy(path, checkpoint), agent)
+    return Policy.from_data(data, network, transforms, activation).to(usable_device(device))
+
+
+def one_policy(data: dict[str, Any], agent: str | None) -> dict[str, Any]:
+    if "team" not in data:
+        if agent is not None:
+            raise TrimtabError(f"This is one agent's policy, so leave out agent={agent!r}.")
+        return data
+    agents, policies = data["team"]["agents"], by_group(data)
+    if agent is None and len(policies) > 1:
+        raise TrimtabError(f"This run has several policies. Say which, as agent: {', '.join(agents)}.")
+    return policies[data["team"]["first"] if agent is None else group_of(agent, agents)]
+
+
+def load_player(path: str | Path, checkpoint: str | int = "last") -> Policy | Team:
+    """A run's policy or, if it has several agents, all their policies."""
+    if "team" not in (data := stored_policy(path, checkpoint)):
+        return Policy.from_data(data)
+    return Team({name: Policy.from_data(own) for name, own in by_group(data).items()}, data["team"]["agents"])
+
+
+def as_player(player: Any) -> Any:
+    """Text is "random", a "module:function", or the path of a run or a policy."""
+    if isinstance(player, Mapping):
+        return {str(agent): as_player(own) for agent, own in player.items()}
+    if not isinstance(player, str | Path) or player == RANDOM:
+        return player
+    if is_code(player):
+        return imported(str(player))
+    loaded = load_player(player)
+    return loaded.groups[loaded.first] if isinstance(loaded, Team) and len(loaded.groups) == 1 else loaded
+
+
+def is_code(player: Any) -> bool:
+    return isinstance(player, str) and re.fullmatch(r"[\w.]+:[\w.]+", player) is not None

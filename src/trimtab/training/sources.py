@@ -17,6 +17,7 @@ from trimtab.envs.task import Task
 from trimtab.errors import TrimtabError, notify
 from trimtab.kit.learner import Learner, Part
 from trimtab.policies.pipeline import example
+from trimtab.policies.policy import Policy
 from trimtab.remote.processes import ProcessLink
 from trimtab.remote.ray_actors import ray_launcher
 from trimtab.remote.supervisor import Supervisor
@@ -87,7 +88,9 @@ class Acting(Source):
                 f"{envs.size} each make {envs.total}. Leave num_envs out, or make them agree."
             )
         steps = self.rollout_steps * envs.total
-        size = sum(array.nbytes for array in example(learner.policy.input_spaces, 1).values())
+        size = sum(
+            n * x.nbytes for policy, n in self._policies() for x in example(policy.input_spaces, 1).values()
+        )
         if steps > LARGEST_ROLLOUT or steps * size > memory_limit():
             raise TrimtabError(
                 f"rollout_steps × num_envs is {steps:,}, with {steps * size / 1e9:,.1f} GB of observations. "
@@ -96,7 +99,7 @@ class Acting(Source):
         # The fused actor copies the weights once for each rollout.
         actor = TorchActor if learner.stride else FusedActor
         layout = config.seed, envs.total, config.workers, config.threads
-        spec = WorkerSpec(envs.task, learner.context.interface, *layout, actor, self._exploration(0))
+        spec = self._spec(*layout, actor, self._exploration(0))
         self.interleaved = config.workers == 1 and learner.stride is not None
         self.workers = self._start_workers(config, spec, envs)
         self.keeps_envs = isinstance(self.workers, InlineWorkers)
@@ -104,6 +107,14 @@ class Acting(Source):
     @property
     def rollout_steps(self) -> int:
         return self.learner.settings.rollout_steps  # type: ignore[attr-defined]
+
+    def _spec(self, *common: Any) -> WorkerSpec:
+        assert self.task
+        return WorkerSpec(self.task, self.learner.context.interface, *common)
+
+    def _policies(self) -> list[tuple[Policy, int]]:
+        """Each that learns, with its columns in one environment."""
+        return [(self.learner.policy, 1)]
 
     def _start_workers(self, config: RunConfig, spec: WorkerSpec, envs: Envs) -> Workers:
         backend, policy, compute = config.backend, self.learner.policy, self.learner.context.compute
@@ -160,7 +171,8 @@ class Acting(Source):
     def merge(self) -> None:
         self._absorb(self._harvests)
         self._recent = [(order, left - 1) for order, left in self._recent if left > 1]
-        self.learner.policy.exploration = self._exploration(self.steps).get("level")
+        for policy, _ in self._policies():
+            policy.exploration = self._exploration(self.steps).get("level")
 
     def _collect(self, requests: list[Request]) -> list[Harvest]:
         harvests = self.workers.collect(requests)
@@ -177,7 +189,7 @@ class Acting(Source):
             self.episodes += harvest.episodes
 
     def evaluate(self, plan: Plan) -> list[dict[str, Any]]:
-        return self.workers.evaluate(plan)
+        return self.workers.evaluate(plan) if plan.opponents is None else super().evaluate(plan)
 
     def state_dict(self) -> dict[str, Any]:
         orders = {"serial": self._serial, "recent": self._recent}
@@ -190,10 +202,13 @@ class Acting(Source):
         for order, _ in self._recent:
             self.workers.obey(order)
 
+    def _tell_of_cuts(self, envs: list[int]) -> None:
+        for part in self._parts:
+            part.episodes_cut(envs)
+
     def _cut(self, event: str, fresh: dict[int, str]) -> None:
         if fresh:
-            for part in self._parts:
-                part.episodes_cut(list(fresh))
+            self._tell_of_cuts(list(fresh))
             notify(
                 f"{event} with fresh episodes in {len(fresh)} of {self.num_envs} environments, because "
                 f"{next(iter(fresh.values()))}. All else is restored, but the run will not match an "

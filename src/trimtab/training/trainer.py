@@ -3,7 +3,7 @@
 import math
 import numbers
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -11,6 +11,7 @@ from typing import Any, Literal, Self
 import torch
 
 from trimtab.collect.episodes import STEP_CAP
+from trimtab.collect.team import Team
 from trimtab.compute.scope import torch_scope
 from trimtab.compute.step import Compute
 from trimtab.data.rollout import Rollout
@@ -24,6 +25,7 @@ from trimtab.metrics.metrics import Metrics
 from trimtab.policies.policy import Policy
 from trimtab.seeding import derive_seed
 from trimtab.storage import check_storable
+from trimtab.training.agents import Learners
 from trimtab.training.callbacks import HOOKS, Callback, CallbackStates, EarlyStopping, overrides
 from trimtab.training.changes import Record
 from trimtab.training.changing import FREE, as_data, with_changes
@@ -65,6 +67,9 @@ class Trainer:
         checkpoint_every: int | None = None,
         validate_every: int | None = None,
         callbacks: Iterable[Callback] = (),
+        groups: Mapping[str, Iterable[Any]] | None = None,
+        opponents: Mapping[Any, Any] | None = None,
+        self_play: bool = False,
         **settings: Any,
     ) -> None:
         if not isinstance(algorithm, Algorithm):
@@ -87,6 +92,9 @@ class Trainer:
             checkpoint_every=checkpoint_every,
             validate_every=validate_every,
             callbacks=callbacks,  # type: ignore[arg-type]
+            groups=groups,  # type: ignore[arg-type]
+            opponents=opponents,  # type: ignore[arg-type]
+            self_play=self_play,
             **settings,
         )
         for callback in config.callbacks:
@@ -97,6 +105,10 @@ class Trainer:
             if (self._offline or config.dataset is not None) and task is None
             else as_task(task, config.env_args, config.wrappers, config.info_keys)
         )
+        if config.self_play and not config.validate_every:  # Nothing else can say which policy is best.
+            config = config.replace(validate_every=config.self_play_every)
+        if config.validation_opponent is not None and not config.self_play:
+            raise TrimtabError("validation_opponent is for self_play. Without it, validation uses opponents.")
         if config.fast_dev_run and self._task:
             self._task = self._task.first(config.fast_dev_run)
             can_validate = "val" in self.task.splits or not self.task.splits
@@ -143,7 +155,7 @@ class Trainer:
             if self._checkpoints and self._checkpoints.restore():
                 if self._progress.changes:
                     self.config = with_changes(self.config, self._progress.changes, set())
-                    self.learner.change(self.config.algorithm, fresh=True)
+                    self._training.learner.change(self.config.algorithm, fresh=True)
             else:
                 if origin:
                     self._training.start_from(origin, config.critic_warm_up)
@@ -152,7 +164,7 @@ class Trainer:
                     notify(f"{type(callback).__name__} has served another trainer. Its state starts afresh.")
             self._resources, self._was_frozen = resources.pop_all(), self._frozen()
         if config.progress:
-            print(printable("\n".join(self.policy.describe())), file=sys.stderr)
+            print(printable("\n".join(self._training.learner.policy.describe())), file=sys.stderr)
 
     @classmethod
     def from_config(
@@ -187,12 +199,22 @@ class Trainer:
 
     @property
     def policy(self) -> Policy:
-        return self._training.learner.policy
+        """With several policies, index it by agent or group, and likewise `learner`."""
+        return self.learner.policy
+
+    @property
+    def policies(self) -> dict[str, Policy]:
+        """With several agents: the policy of each that learns."""
+        if not isinstance(team := self._training.learner.policy, Team):
+            raise TrimtabError("This run has one agent, whose policy is trainer.policy.")
+        return {agent: team[agent] for agent in team.agents}
 
     @property
     def learner(self) -> Learner:
         """What trains the policy, with its critics, replay and optimisers as attributes."""
-        return self._training.learner
+        learner = self._training.learner
+        alone = isinstance(learner, Learners) and len(learner.groups) == 1
+        return learner.groups[learner.policy.first] if alone else learner
 
     @property
     def envs(self) -> TrainingEnvs:
@@ -322,7 +344,9 @@ class Trainer:
     def _save(self, last: bool) -> None:
         if self._checkpoints:
             score = self.metrics.peek("episode/return", -math.inf)
-            self._checkpoints.save(-math.inf if self.config.validate_every else score, last)
+            self._checkpoints.save(
+                -math.inf if self.config.validate_every or self.config.self_play else score, last
+            )
 
     def _tried_enough(self) -> bool:
         """For `fast_dev_run`: so many episodes (an endless one counts at the step cap), and an update."""
@@ -338,8 +362,8 @@ class Trainer:
             with self._in_stage("train", "train"):
                 self._training.iterate(self.iteration + 1)
                 self._progress.iteration += 1
-                if self.policy.training:
-                    self.policy.eval()
+                if (policy := self._training.learner.policy).training or isinstance(policy, Team):
+                    policy.eval()
             if self.config.validate_every and self.iteration % self.config.validate_every == 0:
                 self._validate()
             self._call("on_iteration_end")
@@ -366,6 +390,7 @@ class Trainer:
         *,
         deterministic: bool = True,
         max_steps: int | None = None,
+        opponents: Any = None,
     ) -> Report:
         """Evaluate the policy as `trimtab.evaluate` does, with the run's seed. Training is not disturbed."""
         self._require_usable(mid_iteration=True)
@@ -373,7 +398,7 @@ class Trainer:
             episodes = self.config.fast_dev_run
         with self._in_stage("test", "test"):
             plan = {"seed": self.config.seed, "deterministic": deterministic, "max_steps": max_steps}
-            self.report = report = self._evaluate(split, episodes, **plan)
+            self.report = report = self._evaluate(split, episodes, opponents=opponents, **plan)
         return report
 
     def _evaluate(self, split: str | None, episodes: int | None, **plan: Any) -> Report:

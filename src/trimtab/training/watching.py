@@ -11,7 +11,10 @@ import gymnasium as gym
 import numpy as np
 
 from trimtab.collect.episodes import Player
-from trimtab.envs.factory import plain_env
+from trimtab.envs.factory import open_envs
+from trimtab.envs.game import is_game
+from trimtab.envs.games import Games
+from trimtab.envs.plain import PlainEnvs
 from trimtab.envs.task import Task, as_task
 from trimtab.errors import TrimtabError, import_extra, missing_extra
 from trimtab.policies.policy import Policy
@@ -28,12 +31,14 @@ _FORMATS = {
 }
 
 
-def show(policy: Policy, task: Task, **plan: Any) -> Report:
+def show(policy: Player, task: Task, **plan: Any) -> Report:
     """Play in a window. `plan` holds arguments of `evaluate`."""
     if _headless() and "SDL_VIDEODRIVER" not in os.environ:
         raise TrimtabError("There is no display for a window. Record instead, with --out agent.gif")
 
     def in_window(env: gym.Env) -> gym.Env:
+        if is_game(env) and env.render_mode != "human":
+            raise TrimtabError("This game has no render mode 'human'. Record instead, with --out game.gif")
         return env if env.render_mode == "human" else gym.wrappers.HumanRendering(env)
 
     return _play(policy, task, ("human", "rgb_array"), in_window, plan)
@@ -49,11 +54,12 @@ def record_video(
     seed: int = 0,
     deterministic: bool = True,
     max_steps: int | None = None,
+    opponents: Any = None,
 ) -> Report:
     """Play as `evaluate` does, into a .gif, .mp4 or .webm file, which appears only when it is whole."""
     task, path = as_task(task), Path(path).expanduser()
     plan = {"episodes": episodes, "split": split, "seed": seed, "deterministic": deterministic}
-    plan["max_steps"] = max_steps
+    plan |= {"max_steps": max_steps, "opponents": opponents}
     if path.suffix.lower() not in _FORMATS:
         raise TrimtabError(f"Cannot record to {path}: its name must end in one of {', '.join(_FORMATS)}.")
     import_extra("imageio_ffmpeg", "video")
@@ -64,7 +70,13 @@ def record_video(
     try:
         with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as aside:
             partial = Path(aside, "recording" + path.suffix.lower()).absolute()
-            report = _play(policy, task, ("rgb_array",), lambda env: _Recorder(env, partial), plan)
+            report = _play(
+                policy,
+                task,
+                ("rgb_array",),
+                lambda env: (_GameRecorder if is_game(env) else _Recorder)(env, partial),
+                plan,
+            )
             partial.replace(path)
     except OSError as error:
         reason = error.strerror or str(error).strip().partition("\n")[0]
@@ -80,7 +92,7 @@ def _play(
     policy: Player,
     task: Task,
     modes: tuple[str, ...],
-    wrap: Callable[[gym.Env], gym.Env],
+    wrap: Callable[[Any], Any],
     plan: dict[str, Any],
 ) -> Report:
     task = task.showing(policy.observations.space) if isinstance(policy, Policy) else task
@@ -93,10 +105,12 @@ def _play(
 
 def _drawing(task: Task, modes: tuple[str, ...]) -> gym.Env:
     """The task's environment, in one of these render modes."""
-    env = plain_env(task, "A VectorEnv cannot be watched. Name a single environment with --env.")
-    if env.render_mode in modes:
+    if not isinstance(envs := open_envs(task), PlainEnvs | Games):
+        envs.close()
+        raise TrimtabError("A VectorEnv cannot be watched. Name a single environment with --env.")
+    if getattr(env := envs.env, "render_mode", None) in modes:
         return env
-    offered = [mode for mode in modes if mode in env.metadata.get("render_modes", ())]
+    offered = [mode for mode in modes if mode in getattr(env, "metadata", {}).get("render_modes", ())]
     task.release(env)
     if not offered:
         raise TrimtabError(
@@ -111,26 +125,15 @@ def _drawing(task: Task, modes: tuple[str, ...]) -> gym.Env:
         ) from error
 
 
-class _Recorder(gym.Wrapper):
+class _Film:
     """Streams each frame to ffmpeg, so that a long episode takes no memory."""
 
-    def __init__(self, env: gym.Env, path: Path) -> None:
-        super().__init__(env)
-        self.path = path
+    def __init__(self, env: Any, path: Path) -> None:
+        self.env, self.path = env, path
         self.shape: tuple[int, ...] | None = None
         self.encoder: Generator[None, Any, None] | None = None
 
-    def reset(self, **arguments: Any) -> Any:
-        result = self.env.reset(**arguments)
-        self._capture()
-        return result
-
-    def step(self, action: Any) -> Any:
-        result = self.env.step(action)
-        self._capture()
-        return result
-
-    def _capture(self) -> None:
+    def capture(self) -> None:
         frame = np.ascontiguousarray(self.env.render())
         self.shape = self.shape or (*frame.shape[:2], 3)
         if frame.ndim != 3 or frame.shape != self.shape or frame.dtype != np.uint8:
@@ -145,7 +148,7 @@ class _Recorder(gym.Wrapper):
             self.encoder = write_frames(
                 str(self.path),
                 (frame.shape[1], frame.shape[0]),
-                fps=self.metadata.get("render_fps") or 30,
+                fps=self.env.metadata.get("render_fps") or 30,
                 codec=codec,
                 pix_fmt_out=pixels,
                 quality=None,
@@ -159,4 +162,43 @@ class _Recorder(gym.Wrapper):
     def close(self) -> None:
         if self.encoder is not None:
             self.encoder.close()
-        super().close()
+        self.env.close()
+
+
+class _Recorder(gym.Wrapper):
+    def __init__(self, env: gym.Env, path: Path) -> None:
+        super().__init__(env)
+        self.film = _Film(env, path)
+
+    def reset(self, **arguments: Any) -> Any:
+        result = self.env.reset(**arguments)
+        self.film.capture()
+        return result
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        self.film.capture()
+        return result
+
+    def close(self) -> None:
+        self.film.close()
+
+
+class _GameRecorder(_Film):
+    """A game is also reset just to be asked about, so its opening is filmed only once a step follows."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.env, name)
+
+    def reset(self, **arguments: Any) -> Any:
+        self.opening = True
+        return self.env.reset(**arguments)
+
+    def step(self, action: Any) -> Any:
+        if self.opening:
+            self.opening = False
+            self.capture()
+        result = self.env.step(action)
+        if action is not None:
+            self.capture()
+        return result

@@ -1,0 +1,193 @@
+"""QMIX (Rashid et al., 2018) and VDN (Sunehag et al., 2018): Q-learning for a team with one reward."""
+
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from gymnasium import spaces
+from pydantic import Field, NonNegativeInt, PositiveInt
+from torch import Tensor, nn
+
+from trimtab import Algorithm, Learner, Linear, TrimtabError, kit
+from trimtab.replay import ReplayBuffer, Slices
+
+
+class QMIX(Algorithm):
+    """For agents that act at once and win together. It takes one Discrete action, with masks and memory.
+
+    A group's value rises with each agent's own, so each can act alone. It learns from their mean reward.
+    """
+
+    default_num_envs = 8
+
+    learning_rate: kit.Scheduled = 5e-4
+    """Adam's step size: a number or a schedule."""
+    max_grad_norm: float | None = Field(default=10.0, gt=0)
+    """Gradients with a larger norm are scaled down to this one."""
+    activation: kit.Activation = "relu"
+    """The default network's non-linearity: a name from torch.nn, a module, or a function that makes one."""
+    mixer: Literal["qmix", "vdn"] = "qmix"
+    """The team's value: a monotonic network of the agents' values, shaped by the state; or their sum."""
+    mixer_size: PositiveInt = 32
+    """The width of that network."""
+    rollout_steps: PositiveInt = 200
+    """Steps in each environment for each iteration. Several workers act with one policy for that long."""
+    batch_size: PositiveInt = Field(default=128, le=1 << 20)
+    """Steps of the whole team in each gradient update."""
+    buffer_size: PositiveInt = 100_000
+    """How many of the latest steps replay keeps, over all environments."""
+    learning_starts: NonNegativeInt = 1000
+    """Steps of uniformly random legal actions before the first update."""
+    updates_per_step: float = Field(default=0.125, gt=0)
+    """Gradient updates for each step, counting the steps of all environments."""
+    tau: float = Field(default=0.005, gt=0, le=1)
+    """How far target networks move towards the trained ones at each of their updates."""
+    epsilon: kit.Fraction = Linear(1.0, 0.05, 50_000)
+    """With epsilon-greedy exploration, the chance of a random legal action."""
+    memory: Literal["gru", "lstm"] | None = None
+    """A recurrent cell after the network, for tasks in which the past matters."""
+    memory_size: PositiveInt = 64
+    """The recurrent cell's width."""
+    sequence_length: PositiveInt = 8
+    """With a memory, how many steps gradients flow back through."""
+
+    @property
+    def central_critic(self) -> bool:
+        return self.mixer == "qmix"
+
+    def build(self, context: kit.Context) -> "QMIXLearner":
+        self.require_actions(context, discrete=True, instead="a central critic, as in mappo or masac")
+        if context.interface.turns or not context.interface.agents:
+            raise TrimtabError("QMIX needs agents that act at once: a parallel environment. Use DQN or PPO.")
+        if len(context.interface.agents) == 1:
+            kit.notify(f"QMIX mixes within a group, and {context.interface.agents[0]} is alone in its own.")
+        return QMIXLearner(self, context)
+
+
+class Mixer(nn.Module):
+    """From values [B, agents] and the state to the team's value [B]."""
+
+    def __init__(self, state: int, agents: int, size: int) -> None:
+        super().__init__()
+
+        def hyper(outputs: int) -> nn.Module:
+            return nn.Sequential(nn.Linear(state, 2 * size), nn.ReLU(), nn.Linear(2 * size, outputs))
+
+        self.first, self.second = hyper(agents * size), hyper(size)
+        self.bias, self.value = nn.Linear(state, size), hyper(1)
+
+    def forward(self, values: Tensor, state: Tensor) -> Tensor:
+        first = self.first(state).abs().unflatten(-1, (values.shape[-1], -1))
+        hidden = F.elu((values.unsqueeze(-1) * first).sum(-2) + self.bias(state))
+        return (hidden * self.second(state).abs()).sum(-1) + self.value(state).squeeze(-1)
+
+
+class QMIXLearner(Learner):
+    settings: QMIX
+
+    def __init__(self, settings: QMIX, context: kit.Context) -> None:
+        memory = {"memory": settings.memory, "memory_size": settings.memory_size}
+        policy = settings.make_policy(context, discrete="epsilon_greedy", orthogonal=False, **memory)
+        super().__init__(settings, context, policy)
+        self.agents, self.central = len(context.interface.agents), context.interface.central
+        self.games = context.num_envs // self.agents
+        self.length = settings.sequence_length if settings.memory else 1
+        self.sequences = max(settings.batch_size // self.length, 1)
+        self.stride = max(round(min(1 / settings.updates_per_step / self.games, settings.rollout_steps)), 1)
+        if settings.buffer_size < self.games * self.length:
+            raise TrimtabError("buffer_size must hold a sequence of each environment. Make it larger.")
+
+        # A game's steps are one endless series of records, so a sequence may span two episodes.
+        fields: dict[str, Any] = {
+            f"{when}/{k}": v for k, v in policy.input_spaces.items() for when in ("inputs", "next_inputs")
+        }
+        fields |= dict.fromkeys(("sample", "reward", "acts", "stays", "follows"), spaces.Box(0, 1, ()))
+        record = spaces.Dict(
+            {k: spaces.Box(0, 1, (self.agents, *v.shape), v.dtype) for k, v in fields.items()}
+        )
+        self.replay = ReplayBuffer(
+            *(spaces.Discrete(1), record, settings.buffer_size),
+            num_envs=self.games,
+            sampler=Slices(self.length),
+            seed=context.seed,
+        )
+        self.trained = nn.ModuleDict({"agent": policy.network})
+        if self.central:
+            state = policy.transforms.output_spaces[self.central].shape[0]  # type: ignore[index]
+            self.trained["mixer"] = Mixer(state, self.agents, settings.mixer_size)
+            self.target_mixer = kit.Target(self.trained["mixer"])
+        self.target = kit.Target(policy.network)
+        self.adam = self.optimizer(self.trained, "trained")
+        self.step = self.compiled("update", self.update)
+
+    def exploration(self, steps: int) -> dict[str, float]:
+        at_random = steps < self.settings.learning_starts
+        return {"level": 1.0 if at_random else self.settings.at("epsilon", steps)}
+
+    def learn(self, rollout: kit.Rollout, start: int, stop: int) -> None:
+        settings, inputs, rows = self.settings, rollout.inputs, slice(start, stop)
+        over, successors = inputs["#first"][1:], rollout.successors()
+        # While the game goes on, those count who act next; at a time limit, those whom it cut short.
+        follows = np.where(over, rollout.truncated, inputs["#present"][1:])
+        record = {"sample": rollout.samples[..., 0], "reward": rollout.rewards, "acts": rollout.valid}
+        record |= {"stays": ~rollout.ended, "follows": follows}
+        for name in self.policy.input_spaces:
+            successors[name][follows & ~over] = inputs[name][1:][follows & ~over]  # Some have just joined.
+            record |= {f"inputs/{name}": inputs[name], f"next_inputs/{name}": successors[name]}
+        blank = np.zeros((stop - start, self.games), np.int64)
+        by_team = {k: v[rows].reshape(*blank.shape, self.agents, *v.shape[2:]) for k, v in record.items()}
+        self.replay.extend(blank, by_team, blank, blank)
+
+        first = max(settings.learning_starts, self.games * self.length)
+        before, self.steps = self.steps, self.steps + blank.size
+        made, due = (int(max(n - first, 0) * settings.updates_per_step + 1e-6) for n in (before, self.steps))
+        self.floats.move_to(self.steps)
+        for _ in range(made, due if len(self.replay) >= self.games * self.length else made):
+            drawn = self.replay.sample(self.sequences).actions
+            # [time, sequences × agents, ...]
+            batch = {k: torch.from_numpy(v).transpose(0, 1).flatten(1, 2) for k, v in drawn.items()}
+            self.record(self.step(kit.Batch({k: v.contiguous().to(self.device) for k, v in batch.items()})))
+
+    def update(self, batch: kit.Batch) -> dict[str, Tensor]:
+        policy, errors, totals = self.policy, [], []
+        memory = target_memory = batch.inputs["#memory"][0] if policy.recurrent else None
+        for t in range(self.length):
+            step = kit.Batch({name: column[t] for name, column in batch.items()})
+            fields, next_fields = policy.transforms(step.inputs), policy.transforms(step.next_inputs)
+            values, memory = policy.network(fields, memory)
+            taken = (values * policy.distribution.encode(step.sample.unsqueeze(-1))).sum(-1)
+            totals.append(self.mixed(getattr(self.trained, "mixer", None), taken, step.acts, fields))
+            if memory is not None:  # An agent that joins starts with none.
+                target_memory = self.target(fields, target_memory)[1] * step.acts.unsqueeze(-1)
+                memory = memory * step.acts.unsqueeze(-1)
+            with torch.no_grad():
+                ranking = policy.masked(policy.network(next_fields, memory)[0], step.next_inputs)
+                best = self.target(next_fields, target_memory)[0].gather(-1, ranking.argmax(-1, keepdim=True))
+                following = self.mixed(
+                    getattr(self, "target_mixer", None), best[:, 0], step.follows, next_fields
+                )
+                target = step.reward.view(-1, self.agents).mean(-1) + self.floats.gamma * following
+            errors.append((totals[-1] - target) * step.acts.view(-1, self.agents).amax(-1))
+            if memory is not None:
+                memory, target_memory = (each * step.stays.unsqueeze(-1) for each in (memory, target_memory))
+        loss = torch.cat(errors).square().mean()
+        results = {"loss/value": loss, "train/value": torch.cat(totals).mean()}
+        results["train/gradient_norm"] = self.adam.step(loss)
+        for part in self.find(kit.Target).values():
+            part.follow(self.floats.tau)
+        return results
+
+    def mixed(self, mixer: Any, values: Tensor, counts: Tensor, fields: dict[str, Tensor]) -> Tensor:
+        """The team's value, from those of the agents that count. It is 0 if none does."""
+        counts = counts.view(-1, self.agents)
+        values = values.view_as(counts) * counts
+        if mixer is None:
+            return values.sum(-1)
+        # Each agent that counts holds the state, followed by its own place in the group.
+        states = fields[str(self.central)].unflatten(0, counts.shape) * counts.unsqueeze(-1)
+        return mixer(values, states.sum(1) / counts.sum(-1, keepdim=True).clamp(min=1)) * counts.amax(-1)
+
+    def end(self) -> None:
+        self.metrics.log("train/epsilon", self.settings.at("epsilon", self.steps), "last")
+        super().end()

@@ -1,0 +1,182 @@
+"""Those who play a seat without learning: a fixed policy, a function, or chance. And evaluation by them."""
+
+import inspect
+from collections.abc import Generator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, Discrete
+
+from trimtab.envs.game import Game, View
+from trimtab.envs.games import Games, reader_of
+from trimtab.envs.interface import Interface, Reader, episode_seed, legal_actions
+from trimtab.envs.masks import MASK
+from trimtab.errors import TrimtabError
+from trimtab.policies.policy import Policy
+from trimtab.seeding import stream
+from trimtab.spaces.layout import Arrays, Layout
+
+RANDOM = "random"
+
+
+def check_fit(trained: Layout, given: Layout, unread: Any = ()) -> None:
+    for name in (name for name in trained.leaves | given.leaves if name not in unread):
+        a, b = (layout.leaves[name].space if name in layout.leaves else None for layout in (trained, given))
+        # Observations may have other bounds, as nothing but image scaling reads them.
+        alike = isinstance(a, Box) and isinstance(b, Box) and a.shape == b.shape
+        if a != b and not (alike and trained.root == "observation"):
+            raise TrimtabError(
+                f"The policy was trained with {trained.describe(name)} {a}, but this environment has {b}."
+            )
+
+
+def write(reader: Reader, arrays: Arrays, index: int, view: View, final: bool = False) -> None:
+    observation = view.observation
+    if type(observation) is np.ndarray and observation.shape == reader.simple_shape and not view.info:
+        arrays["observation"][index] = observation
+        return
+    if (mask := view.info.get("action_mask")) is not None:
+        reader.require_masks()
+    reader.write(arrays, index, observation, mask, final)
+
+
+class Seated:
+    """A player in one seat of one game. A function also gets `mask` and `rng`, if it names them."""
+
+    def __init__(self, player: Any, name: str, interface: Interface, deterministic: bool = True) -> None:
+        if getattr(player, "__func__", None) is Policy.act:  # Alone, it would never see an episode end.
+            player = player.__self__
+        if isinstance(player, Mapping) or hasattr(player, "groups"):
+            player = player[name]
+        self.player, self.name, self.deterministic = player, name, deterministic
+        self.reader = reader_of(interface)
+        self.row = self.reader.allocate(1)
+        self.wants: set[str] = set()
+        if isinstance(player, Policy):
+            try:
+                check_fit(player.observations, self.reader.observations, player.private)
+                check_fit(player.actions, self.reader.actions)
+                if player.mask_source and not interface.mask_source:
+                    raise TrimtabError("The policy was trained with action masks, and there are none here.")
+            except TrimtabError as error:
+                raise TrimtabError(f"As {name}: {error}") from None
+        elif callable(player):
+            with suppress(ValueError):
+                self.wants = {"mask", "rng"} & set(inspect.signature(player).parameters)
+        elif player != RANDOM:
+            raise TrimtabError(f'{name} needs a Policy, a function or "random" to play it, not {player!r}.')
+        self.forget()
+
+    def forget(self) -> None:
+        self.state = self.player.initial_state(1) if isinstance(self.player, Policy) else {}
+
+    def act(self, view: View, reward: float, *stream_name: Any) -> Any:
+        reader, row, player = self.reader, self.row, self.player
+        try:
+            write(reader, row, 0, view)
+            if fault := reader.fault(row, 0):
+                raise TrimtabError(f"{fault[1]}.")
+        except TrimtabError as error:
+            raise TrimtabError(f"{self.name}: {error}") from None
+        if isinstance(player, Policy):
+            noise = None if self.deterministic else player.distribution.draw_noise(stream(*stream_name), 1)
+            fields = {name: array for name, array in row.items() if name not in reader.objects}
+            actions, self.state = player.act_on_arrays(fields, self.state, [reward], noise)
+            return reader.actions.item(actions, 0)
+        if not callable(player):
+            return reader.actions.item(legal_actions(reader, row, stream(*stream_name)), 0)
+        mask, space = row[MASK][0].copy() if MASK in row else None, reader.actions.space
+        extras = {name: mask if name == "mask" else stream(*stream_name) for name in self.wants}
+        action = player(reader.observations.item(row, 0), **extras)
+        if isinstance(space, Discrete):  # Many games would score an impossible move without a word.
+            known = not np.ndim(action) and action in range(space.start, space.start + space.n)
+            if not known or (mask is not None and not mask[int(action) - space.start]):
+                raise TrimtabError(f"The function that plays {self.name} chose {action!r}, which is illegal.")
+        fields = reader.actions.flatten(action)
+        return reader.actions.item(
+            {k: v.astype(reader.actions.leaves[k].dtype)[None] for k, v in fields.items()}, 0
+        )
+
+
+def sides_of(groups: Mapping[str, list[int]]) -> list[list[int]]:
+    """Who plays whom: the groups, or the agents of the only one."""
+    teams = list(groups.values())
+    return teams if len(teams) > 1 else [[seat] for seat in teams[0]]
+
+
+def play_games(player: Any, games: Games, plan: Any, cap: int) -> Generator[None, None, list[Any]]:
+    """A row for each episode, with a pause after each step.
+
+    `plan.opponents` maps agents to their players. Or it is one player, and then each side meets it in turn.
+    """
+    names, game, scenarios = games.names, games.game, games.task.scenarios(plan.split)
+    opponents = {} if plan.opponents is None else plan.opponents
+    fixed = {str(k): v for k, v in opponents.items()} if isinstance(opponents, Mapping) else {}
+    games.require_known(fixed, "opponents")
+    fixed = plan.fixed | fixed
+    held: Any = getattr(player, "agents", player if isinstance(player, Mapping) else names)
+    if not isinstance(opponents, Mapping) and (away := [n for n in names if n not in (*fixed, *held)]):
+        fixed, opponents = fixed | dict.fromkeys(away, opponents), {}
+    for name in (name for name in names if name not in fixed and name not in held):
+        raise TrimtabError(f"Nobody plays {name}. Name a player for it in opponents.")
+    if hasattr(player, "groups"):
+        groups = {k: [names.index(n) for n in held if held[n] == k and n not in fixed] for k in player.groups}
+    else:
+        groups = games.groups(None, fixed)
+    if not (groups := {name: seats for name, seats in groups.items() if seats}):
+        raise TrimtabError("Every agent is among the opponents, so none is left to evaluate.")
+    sides = [[seat for seats in groups.values() for seat in seats]]
+    if not isinstance(opponents, Mapping) and len(sides := sides_of(groups)) < 2:
+        raise TrimtabError("There is only one side to play. Give opponents as a dict, by agent.")
+
+    def seated(side: list[int]) -> list[Seated]:
+        players = [player if seat in side else fixed.get(name, opponents) for seat, name in enumerate(names)]
+        return [Seated(*each, plan.deterministic) for each in zip(players, names, games.seats, strict=True)]
+
+    tables, rows = [seated(side) for side in sides], []
+    for number in plan.numbers:
+        side, table, game.length = sides[number % len(sides)], tables[number % len(sides)], 0
+        try:
+            options = None if scenarios is None else {"scenario": scenarios[number]}
+            game.reset(episode_seed(plan.seed, "evaluation", number), options)
+            for each in table:
+                each.forget()
+            while game.due and game.length < cap:
+                moment = plan.seed, "evaluation noise", number, game.length
+                game.step(
+                    {s: table[s].act(view, game.collect(s), *moment, s) for s, view in game.due.items()}
+                )
+                for seat in game.left:
+                    game.collect(seat)
+                    table[seat].forget()
+                yield None
+        except TrimtabError as error:
+            raise TrimtabError(f"Evaluation episode {number}, step {game.length}: {error}") from None
+        shown = side if len(sides) > 1 else range(len(names))
+        returns = returns_of(game, side, shown, groups)
+        row = {"episode": number, "length": game.length, "capped": bool(game.due)} | returns
+        row = {key: row[key] for key in ("episode", "return", "length", "capped", *returns)}
+        if not isinstance(opponents, Mapping) or (fixed and len(side) < len(names)):
+            row |= {"won": float(outcome(game, side) == 1), "lost": float(outcome(game, side) == 0)}
+        rows.append(
+            row | {f"env/{k}" if k in (*row, "scenario") else k: v for k, v in game.log.take().items()}
+        )
+    return rows
+
+
+def returns_of(game: Game, own: list[int], shown: Any, groups: Mapping[str, list[int]]) -> dict[str, float]:
+    """The mean over the seats that are our `own`, and the return of each agent and group that is `shown`."""
+    returns = {"return": sum(game.returns[seat] for seat in own) / len(own)}
+    returns |= {f"return/{game.names[seat]}": game.returns[seat] for seat in shown}
+    for name, seats in groups.items():
+        if len(groups) > 1 and seats[0] in own and name not in game.names:
+            returns[f"return/{name}"] = sum(game.returns[seat] for seat in seats) / len(seats)
+    return returns
+
+
+def outcome(game: Game, side: list[int]) -> float:
+    """1, ½ or 0, as the side's mean return is above, at or below that of the others."""
+    others = [value for seat, value in enumerate(game.returns) if seat not in side]
+    lead = sum(game.returns[seat] for seat in side) / len(side) - sum(others) / len(others)
+    return 0.5 if abs(lead) < 1e-9 else float(lead > 0)

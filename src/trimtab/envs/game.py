@@ -1,0 +1,219 @@
+"""One PettingZoo environment, parallel or turn-based, as a series of turns. PettingZoo is never imported."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+
+from trimtab.envs.interface import all_finite
+from trimtab.envs.logs import SUCCESS, EpisodeLog
+from trimtab.errors import TrimtabError, notify
+from trimtab.spaces.layout import Layout
+
+KINDS = ("AECEnv", "ParallelEnv")
+
+
+def is_game(env: Any) -> bool:
+    return hasattr(env, "possible_agents") or any(kind.__name__ in KINDS for kind in type(env).__mro__)
+
+
+class View(NamedTuple):
+    observation: Any
+    info: Mapping[str, Any]
+    terminated: bool = False
+
+
+class Game:
+    """Agents go by their seat: their place in `possible_agents`. So the order of dicts is of no account.
+
+    After `reset` or `step`, `due` has the seats that must act, and `left` those whose episode has just
+    ended. `paid` is what each seat has earned since it last acted, and `returns` since the reset.
+    """
+
+    def __init__(self, env: Any, info_keys: tuple[str, ...] = (), central: bool = False) -> None:
+        if not getattr(env, "possible_agents", None):
+            raise TrimtabError("The environment needs possible_agents: a list of all that may ever play.")
+        self.env, self.info_keys, self.central = env, info_keys, central
+        self.agents = list(env.possible_agents)
+        self.names = [str(agent) for agent in self.agents]
+        self.seats = {agent: seat for seat, agent in enumerate(self.agents)}
+        if len(set(self.names)) < len(self.names):
+            raise TrimtabError(f"Each of possible_agents needs a name of its own: {self.names}.")
+        self.turns = hasattr(env, "agent_iter")
+        self.state: Any = None
+        """With `central`: what a central critic sees at present, as one vector."""
+        self.has_state: bool | None = None
+        self._layouts: list[Layout] = []
+        self._warned = False
+        self.due: dict[int, View] = {}
+        self.left: dict[int, View] = {}
+
+    def reset(self, seed: int, options: dict[str, Any] | None) -> None:
+        result = self.env.reset(seed=seed, options=options) if options else self.env.reset(seed=seed)
+        self.paid, self.returns = [0.0] * len(self.agents), [0.0] * len(self.agents)
+        self.length, self.log = 0, EpisodeLog()
+        self.playing: set[int] = set()
+        self.gone: set[int] = set()
+        if self.turns:
+            self._next_turn()
+        elif isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], Mapping):
+            self._next_round(result[0], {}, {}, result[1])
+        else:
+            raise TrimtabError("A parallel environment's reset must return two dicts: observations, infos.")
+        if not self.due:
+            raise TrimtabError("After reset, env.agents has nobody who can act.")
+
+    def step(self, actions: Mapping[int, Any]) -> None:
+        """`actions` has one for each seat that is due. The game is over once none is."""
+        self.length += 1
+        if self.turns:
+            (action,) = actions.values()
+            self.env.step(action)
+            self._pay(self.env.rewards)
+            return self._next_turn()
+        result = self.env.step({self.agents[seat]: actions[seat] for seat in self.due})
+        if not (isinstance(result, tuple) and len(result) == 5 and all(map(_is_mapping, result))):
+            raise TrimtabError(
+                "A parallel environment's step must return five dicts by agent: observations, rewards, "
+                "terminations, truncations, infos."
+            )
+        self._pay(result[1])
+        self._next_round(result[0], *result[2:])
+
+    def _seat(self, agent: Any, what: str) -> int:
+        if agent not in self.seats:
+            raise TrimtabError(f"{what} {agent!r}, which is not one of possible_agents: {self.names}.")
+        return self.seats[agent]
+
+    def _pay(self, rewards: Mapping[Any, Any]) -> None:
+        for agent, reward in rewards.items():
+            seat = self._seat(agent, "There is a reward for")
+            if type(reward) is not float:
+                if np.ndim(reward) or not hasattr(reward, "__float__"):
+                    raise TrimtabError(f"The reward of {agent} should be one number, but is {reward!r:.60}.")
+                reward = float(reward)
+            if not math.isfinite(reward):
+                raise TrimtabError(f"The reward of {agent} is {reward}.")
+            self.returns[seat] += reward
+            if seat not in self.gone:
+                self.paid[seat] += reward
+            elif reward and not self._warned:
+                self._warned = True
+                notify(
+                    f"{agent} is paid after its episode has ended. That counts in its return, but it cannot "
+                    "learn from it: keep it in the game until its last reward."
+                )
+
+    def _next_round(self, observations: Any, terminations: Any, truncations: Any, infos: Any) -> None:
+        listed = {self._seat(agent, "env.agents has") for agent in self.env.agents}
+        self.due, self.left = {}, {}
+        for seat, agent in enumerate(self.agents):
+            terminated, observation = terminations.get(agent), observations.get(agent)
+            view = View(observation, infos.get(agent) or {}, bool(terminated))
+            if terminated or truncations.get(agent):
+                if seat in self.playing:
+                    self._leave(seat, view)
+            elif seat in listed and not (seat in self.gone and observation is None):
+                self._ask(seat, view)
+            elif seat in self.playing:
+                raise TrimtabError(f"{agent} left env.agents without being terminated or truncated.")
+        self._look(observations)
+
+    def _next_turn(self) -> None:
+        env, self.due, self.left = self.env, {}, {}
+        self._look(None)  # Before those who are done are taken off the board.
+        while env.agents:
+            seat = self._seat(env.agent_selection, "It is the turn of")
+            observation, _, terminated, truncated, info = env.last()
+            if not (terminated or truncated):
+                self._ask(seat, View(observation, info or {}))
+                break
+            if seat in self.left:
+                raise TrimtabError(
+                    f"{self.names[seat]} is done, but step(None) did not take it out of env.agents. For "
+                    "such an agent, step must return self._was_dead_step(action)."
+                )
+            self._leave(seat, View(observation, info or {}, bool(terminated)))
+            env.step(None)
+        for seat in (seat for seat in self.playing if self.agents[seat] not in env.agents):
+            raise TrimtabError(
+                f"{self.names[seat]} left env.agents without its last turn. Mark it as terminated or "
+                "truncated, and let step(None) take it out."
+            )
+
+    def _ask(self, seat: int, view: View) -> None:
+        if view.observation is None:
+            raise TrimtabError(f"{self.names[seat]} must act, but has no observation.")
+        self.due[seat] = view
+        self.playing.add(seat)
+        self.gone.discard(seat)
+        if view.info:
+            self._note(view.info)
+
+    def _leave(self, seat: int, view: View) -> None:
+        if view.observation is None and not view.terminated:
+            raise TrimtabError(f"{self.names[seat]} is truncated, but has no last observation.")
+        self.left[seat] = view
+        self.playing.discard(seat)
+        self.gone.add(seat)
+        self._note(view.info)
+        self.log.note(view.info, [SUCCESS])
+
+    def _note(self, info: Mapping[str, Any]) -> None:
+        self.log.add(info.get("log"))
+        self.log.note(info, self.info_keys)
+
+    def collect(self, seat: int) -> float:
+        """Take what the seat has been paid."""
+        reward, self.paid[seat] = self.paid[seat], 0.0
+        return reward
+
+    def _look(self, observations: Mapping[Any, Any] | None) -> None:
+        if not self.central:
+            return
+        if self.has_state is None:
+            try:
+                method = getattr(getattr(self.env, "unwrapped", self.env), "state", None)  # Or an attribute.
+                self.has_state = callable(method) and self.env.state() is not None
+            except NotImplementedError:
+                self.has_state = False
+        if self.has_state:
+            parts = _parts(self.env.state())
+        else:
+            self._layouts = self._layouts or [Layout(self.env.observation_space(a)) for a in self.agents]
+            if observations is None:
+                observations = {agent: self.env.observe(agent) for agent in self.env.agents}
+            parts = [part for seat in range(len(self.agents)) for part in self._seen(seat, observations)]
+        state = np.concatenate([np.ravel(part) for part in parts], dtype=np.float32)
+        if self.state is not None and state.shape != self.state.shape:
+            raise TrimtabError(f"state() had {self.state.size} numbers, and now has {state.size}.")
+        if self.has_state and not all_finite(state):
+            raise TrimtabError(f"state() holds {state[~np.isfinite(state)][0]}.")
+        self.state = state
+
+    def _seen(self, seat: int, observations: Mapping[Any, Any]) -> list[np.ndarray]:
+        """A seat's observation, with choices one-hot; zeros if it has none."""
+        layout, observation = self._layouts[seat], observations.get(self.agents[seat])
+        leaves = [leaf for leaf in layout.leaves.values() if leaf.numeric]
+        if observation is None:
+            return [np.zeros(gym.spaces.flatdim(leaf.space)) for leaf in leaves]
+        try:
+            fields = layout.flatten(observation, numeric_only=True)
+            parts: list[Any] = [gym.spaces.flatten(leaf.space, fields[leaf.name]) for leaf in leaves]
+        except (TrimtabError, IndexError) as error:
+            raise TrimtabError(f"{self.names[seat]}: {error}") from None
+        for part in (part for part in parts if not all_finite(part)):
+            raise TrimtabError(f"{self.names[seat]}: observation holds {part[~np.isfinite(part)][0]}.")
+        return parts
+
+
+def _is_mapping(value: Any) -> bool:
+    return isinstance(value, dict | Mapping)
+
+
+def _parts(state: Any) -> list[Any]:
+    if isinstance(state, Mapping):
+        state = tuple(state[key] for key in sorted(state, key=str))
+    return [leaf for part in state for leaf in _parts(part)] if isinstance(state, tuple) else [state]
