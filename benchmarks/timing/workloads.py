@@ -76,7 +76,7 @@ UPDATES = {
 }
 
 # How long whole processes run. "steps" and "target" are W1.
-WHOLE_STEPS = {"steps": 100_000, "W7": LEARNING_STARTS + 1, "W9": 2048, "W10": 2048}
+WHOLE_STEPS = {"steps": 100_000, "W7": LEARNING_STARTS + 1, "W9": 2048, "W10": 1024}
 TARGET_RETURN, TARGET_EPISODES, TARGET_STEP_LIMIT = 400, 20, 400_000
 
 REPLAY_BATCH, WRITE_CAPACITY = 256, 10_000

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from toy_learner import Learner, batch, mlp, step_of
 
-from trimtab.compute.checks import first_difference
+from trimtab.compute.checks import first_difference, movements
 from trimtab.compute.optimizer import Adam
 from trimtab.compute.scope import torch_scope
 from trimtab.compute.step import Compute
@@ -156,8 +156,8 @@ def test_recorded_paths_are_binding(caplog):
 def test_the_comparison_sees_a_wrong_step_but_not_rounding():
     before = {"w": torch.ones(100)}
     after = {"w": before["w"] + 1e-3}
-    assert first_difference(after, {"w": after["w"] + 1e-7}, before) is None
-    assert first_difference(after, {"w": before["w"] + 1.1e-3}, before) == "w"
+    assert first_difference(after, {"w": after["w"] + 1e-7}, movements(after, before)) is None
+    assert first_difference(after, {"w": before["w"] + 1.1e-3}, movements(after, before)) == "w"
     assert first_difference(after, {"w": after["w"] * torch.nan}) == "w"
     assert first_difference({"a": torch.tensor([1])}, {"a": torch.tensor([0])}) == "a"
 

@@ -110,9 +110,9 @@ class Worker:
         with self._scope("harvest"):
             summaries = []
             if self.policy.transforms.stateful:
-                valid = np.flatnonzero(rollout.valid)
+                valid = slice(rollout.valid.size) if rollout.valid.all() else np.flatnonzero(rollout.valid)
                 seen = {
-                    name: array.reshape(-1, *array.shape[2:]).take(valid, 0)
+                    name: array.reshape(-1, *array.shape[2:])[valid]
                     for name, array in rollout.inputs.items()
                     if name in self.policy.transforms.stored_spaces
                 }

@@ -62,26 +62,35 @@ def _refuse(names: list[str], problem: str, way_out: str) -> None:
         raise TrimtabError(f"{problem}: {', '.join(names)}. {way_out}")
 
 
+def _norm(values: Tensor, counted: Tensor) -> Tensor:
+    return (values if counted.all() else values.where(counted, 0)).norm()
+
+
+def movements(after: dict[str, Tensor], before: dict[str, Tensor]) -> dict[str, Tensor]:
+    floats = {name: tensor for name, tensor in after.items() if tensor.is_floating_point()}
+    return {name: _norm(tensor - before[name].detach(), tensor.isfinite()) for name, tensor in floats.items()}
+
+
 def first_difference(
-    expected: dict[str, Tensor], actual: dict[str, Tensor], before: dict[str, Tensor] | None = None
+    expected: dict[str, Tensor], actual: dict[str, Tensor], moved: dict[str, Tensor] | None = None
 ) -> str | None:
     """The first name whose tensors differ by more than rounding explains.
 
-    State is judged against how far it moved from `before`, since one update barely changes a weight.
+    State is judged against how far it `moved`, since one update barely changes a weight.
     """
     for name, wanted in expected.items():
-        got = actual[name]
+        got = actual[name].detach()
         if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
             return name
         if not wanted.is_floating_point():
             agree = (got != wanted).sum() <= wanted.numel() // 20  # Rounding can tip a tie in an argmax.
         else:
             finite = wanted.isfinite()
-            size = wanted[finite].norm()
+            size = _norm(wanted, finite)
             allowed = 1e-3 * size + 1e-4
-            if before is not None:
-                allowed = 2e-2 * (wanted - before[name])[finite].norm() + 1e-6 * size + 1e-7
-            agree = (got.isfinite() == finite).all() & ((got - wanted)[finite].norm() <= allowed)
+            if moved is not None:
+                allowed = 2e-2 * moved[name] + 1e-6 * size + 1e-7
+            agree = (got.isfinite() == finite).all() & (_norm(got - wanted, finite) <= allowed)
         if not agree:
             return name
     return None

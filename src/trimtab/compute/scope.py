@@ -1,5 +1,7 @@
 """Keeps a run's use of torch's global settings apart from the user's."""
 
+import ctypes
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -8,6 +10,12 @@ import torch
 
 in_step: ContextVar[bool] = ContextVar("in_step", default=False)
 """Whether a training run's step is running, rather than an evaluation or a deployed policy."""
+
+
+def give_back_memory() -> None:
+    """glibc would keep what eager rehearsals have freed, though a compiled step never asks for it again."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def has_bfloat16(device: torch.device) -> bool:

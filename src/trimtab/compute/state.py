@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from trimtab.compute.attributes import held_by, is_record
+from trimtab.compute.optimizer import Adam
 from trimtab.compute.scope import forked_generators
 
 _CONTAINERS = (list, dict, set, deque, np.ndarray)
@@ -21,6 +22,8 @@ def tensors_of(module: nn.Module) -> dict[str, Tensor]:
     """Parameters, buffers, and tensors held in plain attributes."""
     tensors: dict[str, Tensor] = dict(module.named_parameters()) | dict(module.named_buffers())
     for prefix, part in module.named_modules():
+        if isinstance(part, Adam):  # Its weights are the parameters over again.
+            tensors.pop(_join(prefix, "weights"))
         tensors |= {_join(prefix, k): v for k, v in vars(part).items() if isinstance(v, Tensor)}
     known = set(tensors.values())
     return tensors | {k: v for k, v in held_by(module) if isinstance(v, Tensor) and v not in known}

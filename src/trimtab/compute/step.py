@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trimtab.compute.checks import check_update, first_difference
+from trimtab.compute.checks import check_update, first_difference, movements
 from trimtab.compute.cpu.cache import has_compiler
 from trimtab.compute.cpu.memory import Uncompilable
 from trimtab.compute.cpu.program import Loop, Program
 from trimtab.compute.optimizer import Adam
-from trimtab.compute.scope import in_step
+from trimtab.compute.scope import give_back_memory, in_step
 from trimtab.compute.state import tensors_of, undone
 from trimtab.compute.watch import Watch
 from trimtab.errors import TrimtabError, notify
@@ -95,6 +95,7 @@ class Step:
             with waiting():
                 self._run = self._choose(inputs)
             self._note_frozen()
+            give_back_memory()
         return self._run
 
     def _note_frozen(self) -> None:
@@ -145,7 +146,8 @@ class Step:
 
     def rehearse(self, inputs: Tensors) -> tuple[Tensors, Tensors]:
         """The outputs of an eager call and the module's tensors after it, leaving no trace."""
-        return self._rehearse(self._eager, inputs)
+        with undone(self.module):
+            return _cloned(self._eager(_cloned(inputs))), _cloned(tensors_of(self.module))
 
     def check(self, inputs: Tensors) -> None:
         """Name the parameters that this update cannot train, leaving no trace."""
@@ -176,10 +178,6 @@ class Step:
             return False
         compute.paths[self.name] = "fused"
         return True
-
-    def _rehearse(self, run: Function, inputs: Tensors) -> tuple[Tensors, Tensors]:
-        with undone(self.module):
-            return _cloned(run(_cloned(inputs))), _cloned(tensors_of(self.module))
 
     def _eager(self, inputs: Tensors) -> Tensors:
         for attributes, mode in self._modes:
@@ -241,13 +239,15 @@ class Step:
             for part in self.module.modules():
                 if isinstance(part, Adam):
                     part.second.clamp_(min=1e-6)
-            before = _cloned(tensors_of(self.module))
             expected, expected_state = self.rehearse(inputs)
+            give_back_memory()
+            moved = movements(expected_state, tensors_of(self.module))
             try:
-                actual, actual_state = self._rehearse(compiled, inputs)
+                actual = compiled(_cloned(inputs))
             except RuntimeError as error:
                 raise Uncompilable(f"its compiled form failed ({_summary(error)})") from error
-        name = first_difference(expected, actual) or first_difference(expected_state, actual_state, before)
+            state = tensors_of(self.module)
+            name = first_difference(expected, actual) or first_difference(expected_state, state, moved)
         if name:
             raise Uncompilable(f"its compiled form gives a different '{name}'")
 

@@ -1,6 +1,7 @@
 """A policy's transforms, in order."""
 
 import copy
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -212,7 +213,7 @@ class Pipeline(nn.Module):
     def stateful(self) -> list[Transform]:
         return [step for step in self.stateless if type(step).summarize is not Transform.summarize]
 
-    @property
+    @functools.cached_property
     def images(self) -> list[str]:
         """The stored fields that are treated as images."""
         return [name for name, space in self.stored_spaces.items() if is_image(space)]
@@ -227,6 +228,11 @@ class Pipeline(nn.Module):
         """One summary for each stateful transform, of the data as it reaches that transform."""
         fields = {name: inputs[name] for name in self.stored_spaces}
         stateful, summaries = self.stateful, []
+        if not all(type(step) in BUILT_IN.values() for step in self.stateless):
+            fields = {name: value.clone() for name, value in fields.items()}  # They may work in place.
+        elif self.images:
+            read = {name for step in stateful for name in step.statistics}  # type: ignore[union-attr]
+            fields |= {name: fields[name][:1] for name in self.images if name not in read}  # They are large.
         with torch.no_grad():
             for step in self.stateless:
                 if step in stateful:

@@ -275,7 +275,9 @@ class ScaleImages(Transform):
         fields = dict(fields)
         for name, (shape, channels_last, wide, lowest, width) in self.images.items():
             image = (fields[name].movedim(-1, -3) if channels_last else fields[name]).reshape(-1, *shape)
-            fields[name] = ((image.double() if wide else image.float()) - lowest) / width
+            fields[name] = (
+                image.to(torch.float64 if wide else torch.float32, copy=True).sub_(lowest).div_(width)
+            )
         return fields
 
 

@@ -83,7 +83,7 @@ class Program:
         if failure:
             notify(f"The {name} step uses BLAS, as trimtab's matrix products cannot be built: {failure}.")
 
-        self._arena = torch.zeros(source.arena_size + 1, dtype=torch.uint8).untyped_storage()
+        self._arena = torch.empty(source.arena_size + 1, dtype=torch.uint8).untyped_storage()
         self._source, self._foreign, self._raised = source, (foreign := []), (raised := [])  # type: ignore[var-annotated]
 
         @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)
