@@ -83,3 +83,16 @@ def test_what_would_spoil_a_run_unrecorded_is_refused():
             run.envs.get_attr("reset")
         with pytest.raises(tt.TrimtabError, match="scale_rewards cannot change"):
             run.change(scale_rewards=False)
+
+
+def test_fine_tuning_keeps_the_new_runs_numbers_and_the_critics_units(caplog):
+    def algorithm(rate, **settings):
+        def network(space):
+            return torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Dropout(rate))
+
+        return tt.PPO(network=network, rollout_steps=16, epochs=1, **settings)
+
+    source, seen = trainer(algorithm=algorithm(0.5)).fit(steps=200).policy, [0.0, 0.1, 0.0, 0.1]
+    run = trainer(algorithm=algorithm(0.0, scale_rewards=False, learning_rate=0.0), initial_weights=source)
+    assert run.policy.network.module[1].p == 0 and "keeps its own actor.features.body.1.p" in caplog.text
+    assert run.fit(iterations=1).policy.value(seen) == pytest.approx(source.value(seen), rel=1e-2)

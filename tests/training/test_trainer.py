@@ -182,7 +182,7 @@ def test_a_writer_may_be_added_on_resume_and_catches_up(tmp_path):
 def test_a_new_run_starts_from_anothers_weights(tmp_path):
     first = trainer(run_dir=tmp_path).fit(1)
     second = trainer(algorithm=small_ppo(gamma=0.9), seed=5, initial_weights=tmp_path)
-    assert same_weights(first, second) and second.steps == 0
+    assert same_weights(*(run.policy.network.state_dict() for run in (first, second))) and second.steps == 0
     with pytest.raises(tt.TrimtabError, match="initial_weights has hidden"):
         trainer(algorithm=small_ppo(hidden=(4,)), initial_weights=tmp_path)
 

@@ -146,8 +146,11 @@ class Step:
 
     def rehearse(self, inputs: Tensors) -> tuple[Tensors, Tensors]:
         """The outputs of an eager call and the module's tensors after it, leaving no trace."""
+        give_back_memory()
         with undone(self.module):
-            return _cloned(self._eager(_cloned(inputs))), _cloned(tensors_of(self.module))
+            outputs = _cloned(self._eager(_cloned(inputs)))
+            give_back_memory()
+            return outputs, _cloned(tensors_of(self.module))
 
     def check(self, inputs: Tensors) -> None:
         """Name the parameters that this update cannot train, leaving no trace."""
@@ -240,8 +243,8 @@ class Step:
                 if isinstance(part, Adam):
                     part.second.clamp_(min=1e-6)
             expected, expected_state = self.rehearse(inputs)
-            give_back_memory()
             moved = movements(expected_state, tensors_of(self.module))
+            give_back_memory()
             try:
                 actual = compiled(_cloned(inputs))
             except RuntimeError as error:

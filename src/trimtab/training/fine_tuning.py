@@ -11,6 +11,7 @@ from trimtab.algorithms.registry import algorithm_name
 from trimtab.compute.attributes import load_attributes
 from trimtab.compute.optimizer import Adam, Target
 from trimtab.data.rollout import Rollout
+from trimtab.envs.digests import digest
 from trimtab.errors import TrimtabError, notify
 from trimtab.kit import Critics, Offline, OffPolicy, Replay, Temperature
 from trimtab.kit.learner import Learner
@@ -31,12 +32,17 @@ def start_from(origin: dict[str, Any], learner: Learner, warm_up: int | None) ->
     """Returns the steps until which the actor stands still, and until which it is held back."""
     policy, stored, settings = learner.policy, origin["policy"], learner.settings
     left, remarks = _carry_policy(stored, policy, "initial_log_std" in settings.model_fields_set)
-    was = origin.get("config", {}).get("algorithm", {})
+    was = origin.get("config", {}).get("algorithm", {}) | origin.get("changes", {})
     same = was.get("name") == algorithm_name(type(settings)) and not left
     left += _carry_parts(origin.get("learner", {}).get("tensors", {}), learner, same, stored)
-    whole = same and not left and was.get("gamma") == settings.gamma
+    meaning = {name: getattr(settings, name, None) for name in ("gamma", "scale_rewards")}
+    whole = same and not left and all(was.get(name) == value for name, value in meaning.items())
     if policy.network.value is not None or policy.architecture.discrete != "categorical":
         policy.reward_scale = 1.0 if isinstance(settings, OffPolicy) else stored.get("reward_scale")
+    if meaning["scale_rewards"] is False and policy.network.value is not None:
+        for parameter in policy.network.value.parameters():
+            parameter.data.mul_(policy.reward_scale or 1.0)
+        policy.reward_scale = 1.0
     policy.exploration = learner.exploration(0).get("level")
 
     first, usual = 0, WARM_UP_STEPS
@@ -94,7 +100,8 @@ def _carry_policy(stored: dict[str, Any], policy: Policy, keeps_std: bool) -> tu
             f"{policy.observation_space}."
         )
     load_weights(policy, present["weights"] | fitting)
-    load_attributes(policy, stored["attributes"])
+    if own := _carry_attributes(stored["attributes"], present["attributes"], policy):
+        remarks.append(f"this run keeps its own {', '.join(own)}")
 
     for name in ("observation_space", "action_space"):
         if (space := space_from_data(stored[name])) != space_from_data(present[name]):
@@ -109,6 +116,25 @@ def _carry_policy(stored: dict[str, Any], policy: Policy, keeps_std: bool) -> tu
         if name in weights or not name.startswith(CRITIC)
     )
     return list(left), remarks
+
+
+def _holds_arrays(value: Any) -> bool:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return isinstance(value, np.ndarray) or any(map(_holds_arrays, items))
+
+
+def _carry_attributes(stored: dict[str, Any], present: dict[str, Any], policy: Policy) -> list[str]:
+    """Arrays were learnt, and plain numbers such as a dropout rate chosen. Returns those that differ."""
+    learnt: dict[str, Any] = defaultdict(dict)
+    differing = []
+    for place, values in stored.items():
+        for key, value in values.items():
+            if _holds_arrays(value):
+                learnt[place][key] = value
+            elif digest(present.get(place, {}).get(key, value)) != digest(value):
+                differing.append(f"{place.removeprefix('network.')}.{key}")
+    load_attributes(policy, learnt)
+    return differing
 
 
 def _with_heads_of(present: Arrays, stored: Arrays, policy: Policy, old: dict, keeps_std: bool) -> Arrays:

@@ -10,7 +10,7 @@ from trimtab.policies.policy import Policy
 from trimtab.storage import DamagedFile, load_tree
 from trimtab.training.config import RunConfig, with_nones
 from trimtab.training.env_args import is_marker
-from trimtab.training.run_folder import checkpoints, stored_policy
+from trimtab.training.run_folder import POLICY, checkpoints, stored_policy
 
 _PLAIN: tuple[str, ...] = ("hidden", "activation", "memory", "memory_size", "critic_hidden", "critic_fields")
 _PLAIN += ("dueling", "attention_steps", "noisy")
@@ -36,7 +36,8 @@ def read_origin(source: str | Policy) -> dict[str, Any]:
     if isinstance(source, Policy):
         return {"policy": source.to_data()}
     path, policy = Path(source).expanduser(), stored_policy(source)
-    return (load_tree(path) if path.is_file() else latest_checkpoint(path) or {}) | {"policy": policy}
+    file = path if path.is_file() else path / POLICY  # An imported model keeps its critics there.
+    return (latest_checkpoint(path) or (load_tree(file) if file.is_file() else {})) | {"policy": policy}
 
 
 def with_settings_of(config: RunConfig, tree: dict[str, Any], resumed: bool) -> RunConfig:
