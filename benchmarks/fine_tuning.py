@@ -30,8 +30,6 @@ CASES = [
     *((name, "sac", PENDULUM, 15_000) for name in ("bc", "iql")),
 ]
 TAKEN = ("hidden", "normalize_observations", "epsilon")
-# These are done sooner than they would compile.
-EAGER = ("a2c", "reinforce", "sarsa", "impala", "bc")
 EPISODES, VALIDATIONS, MOST_LOST = 20, 30, 0.2
 
 
@@ -50,7 +48,7 @@ class Scores(tt.Callback):
 
 
 def trained(name: str, task: str, folder: Path, seed: int) -> Path:
-    run_dir, settings = folder / f"{name}-{seed}", {"compile": "off" if name in EAGER else "auto"}
+    run_dir, settings = folder / f"{name}-{seed}", {}
     if name in ("bc", "iql"):
         settings["dataset"] = data = folder / f"data-{seed}"
         if not data.exists():
@@ -79,7 +77,6 @@ def main(only: list[str] | None, folder: Path, seed: int) -> int:
         if target in ("dqn", "sarsa"):
             del settings["learning_rate"]
         start = {"initial_weights": trained(source, task, folder, seed), "seed": seed + 1, "progress": False}
-        start["compile"] = "off" if target in EAGER else "auto"
         with tt.Trainer(task, kind(**settings), callbacks=[scores], **start) as trainer:
             trainer.fit(steps)
         random, lowest = random_return(trainer.task), min(scores.returns)

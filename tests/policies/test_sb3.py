@@ -327,7 +327,7 @@ def test_fine_tuning_starts_with_the_models_actor_and_critics(algorithm, ours, s
     kind = "MultiInputPolicy" if space is MIXED else "MlpPolicy"
     model = made(algorithm, kind, Noise(space, TORQUES), net_arch={"pi": [16], "qf": [12, 8]})
     import_model(saved(model, tmp_path), "Noise-v0", tmp_path / "imported")
-    start = {"initial_weights": tmp_path / "imported/policy.safetensors", "compile": "off", "progress": False}
+    start = {"initial_weights": tmp_path / "imported", "compile": "off", "progress": False}
     batch, actions = draw(space, 20), torch.rand(20, 3, generator=torch.Generator().manual_seed(0))
     with tt.Trainer(task(space, TORQUES), ours(buffer_size=10), **start) as trainer, torch.no_grad():
         policy = trainer.policy

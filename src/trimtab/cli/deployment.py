@@ -50,7 +50,7 @@ def import_model(
         save_tree(folder.path / POLICY, {"policy": policy.to_data(), "learner": {"tensors": critics}})
         write_config(folder.path / CONFIG, settings)
     say(f"Saved in {out}. Evaluate with: trimtab eval {out}" + f" --env {env}" * (":" in env))
-    say(f"Fine-tune with: trimtab train {out / CONFIG} --set initial_weights={out / POLICY}")
+    say(f"Fine-tune with: trimtab train {out / CONFIG} --set initial_weights={out}")
 
 
 def export(

@@ -63,7 +63,7 @@ def random_return(task: Task, episodes: int = EPISODES, opponents: Any = None) -
 def random_return_if_safe(config: Mapping[str, Any]) -> float | None:
     """For a run made outside a sweep. Its folder may be a stranger's, so no module is imported for it."""
     env = str(config.get("env", NONE))
-    if env == NONE or ":" in env:
+    if env == NONE or ":" in env or config.get("wrappers"):
         return None
     try:
         return _random_return_once(env, json.dumps(encode(env_arguments(config)), sort_keys=True))

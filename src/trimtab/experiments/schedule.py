@@ -134,7 +134,7 @@ class Schedule:
         """Measured once for each environment."""
         for other in (other for other in self.trials.values() if other.random_return is not None):
             found = changes(other.config, trial.config, FREE_AMONG_SEEDS)
-            if not any(change.key.partition(".")[0] in ("env", "env_args") for change in found):
+            if not any(change.key.partition(".")[0] in ("env", "env_args", "wrappers") for change in found):
                 return other.random_return
         return None
 

@@ -139,7 +139,7 @@ class RunConfig(Settings):
     log_level: Literal["info", "debug"] = "info"
     """"debug" also keeps the values that are logged at that level."""
     writers: tuple[Any, ...] = ()
-    """Where metrics go besides metrics.jsonl: "csv", "tensorboard", or a `Writer`."""
+    """Where metrics go besides metrics.jsonl: "csv", "tensorboard", "wandb", "mlflow" or a `Writer`."""
     transforms: tuple[Any, ...] = ()
     """Transforms that come before the default ones."""
     callbacks: tuple[Any, ...] = ()
