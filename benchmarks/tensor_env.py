@@ -58,9 +58,8 @@ def main(steps):
             returns[env].append(tt.evaluate(trainer.policy, Twin, episodes=200, num_envs=16).mean_return)
     print("| | Steps per second | Return, seeds 0, 1, 2 |\n|---|--:|--:|")
     for env, name in ((inventory, "`TensorEnv`"), (Twin, "Gymnasium twin")):
-        print(
-            f"| {name} | {statistics.median(rates[env]):,.0f} | {' / '.join(f'{r:.0f}' for r in returns[env])} |"
-        )
+        scores = " / ".join(f"{score:.0f}" for score in returns[env])
+        print(f"| {name} | {statistics.median(rates[env]):,.0f} | {scores} |")
     print(f"\nRatio: {statistics.median(rates[inventory]) / statistics.median(rates[Twin]):.1f}")
 
 

@@ -105,6 +105,20 @@ def test_t2_a_fault_is_named_before_any_weight_changes(mode, what):
         assert torch.equal(before, weights(trainer))
 
 
+@pytest.mark.parametrize("reduction", ["sum", "min", "max", "last"])
+def test_logs_are_reduced_over_episodes_that_span_rollouts(reduction, tmp_path):
+    class Logging(Counter):
+        max_steps = 21
+
+        def step(self, state, action, noise):
+            return state + 1, 1, False, {"x": ((state[:, 0] - 4).abs(), reduction)}
+
+    trainer_of(Logging, run_dir=tmp_path).fit(iterations=1).close()
+    with trainer_of(Logging, run_dir=tmp_path, resume=True) as trainer:
+        wanted = {"sum": 10 + 136, "min": 0, "max": 16, "last": 16}[reduction]
+        assert [trainer.fit(iterations=n).metrics.peek("env/x") for n in (2, 3)] == [wanted, wanted]
+
+
 class Rows(tt.Callback):
     def __init__(self):
         self.logged = []

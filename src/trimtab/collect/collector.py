@@ -16,7 +16,6 @@ from trimtab.functional.moments import running_returns
 from trimtab.metrics.metrics import Metrics
 from trimtab.policies.look_back import LookBack
 from trimtab.policies.policy import MEMORY, Policy
-from trimtab.seeding import stream
 from trimtab.spaces.layout import Arrays
 
 
@@ -66,10 +65,7 @@ class Collector:
             for name, array in current.items():
                 arrays[name][0] = array
         raw.terminated[:] = raw.truncated[:] = False
-        streams = (stream(envs.seed, "noise", index, number) for index in envs.indices)
-        actor.begin(
-            rollout, np.stack([self.policy.distribution.draw_noise(rng, steps) for rng in streams], 1)
-        )
+        actor.begin(rollout, envs.policy_noise(self.policy.distribution.draw_noise, steps, number))
         actor.explore(exploration)
         envs.open(raw)
 
@@ -139,6 +135,8 @@ class Collector:
             for key, value in log.items():
                 if isinstance(value, float):
                     self.metrics.log(f"env/{key}", value)
+                elif isinstance(value, np.ndarray):
+                    self.metrics.log_many(f"env/{key}", value)
         self.metrics.log("time/env", env_seconds, reduce="max")
 
     def state_dict(self) -> dict[str, Any] | None:

@@ -15,6 +15,7 @@ from trimtab.envs.logs import SUCCESS, SUCCESS_RATE, EpisodeLog
 from trimtab.envs.orders import Order, carry_out, repeat, values_for, without_superseded
 from trimtab.envs.task import Task
 from trimtab.errors import TrimtabError, did_you_mean, notify
+from trimtab.seeding import stream
 from trimtab.spaces.layout import Arrays, Layout
 
 Opening = tuple[int, dict[str, Any] | None]
@@ -88,6 +89,10 @@ class Envs:
     def start(self) -> None:
         """Begin an episode in every column."""
         raise NotImplementedError
+
+    def policy_noise(self, draw: Callable[..., np.ndarray], steps: int, number: int) -> np.ndarray:
+        """[T, N, noise size], for the rollout with this number."""
+        return np.stack([draw(stream(self.seed, "noise", index, number), steps) for index in self.indices], 1)
 
     def open(self, rollout: Rollout) -> None:
         """A rollout begins."""

@@ -1,7 +1,6 @@
 """A TensorEnv's copies as columns. Stepping, resetting and recording them is one step, which compiles."""
 
-from collections.abc import Iterator
-from itertools import pairwise
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -27,7 +26,8 @@ from trimtab.seeding import stream
 
 # The order of scenarios is worked out for so many passes, or for so many episodes, and then repeats.
 MOST_PASSES, LONGEST_ORDER = 64, 100_000
-_REDUCE = {"mean": np.sum, "sum": np.sum, "min": np.min, "max": np.max, "last": lambda values: values[-1]}
+_REDUCE: dict[str, Any] = dict.fromkeys(["mean", "sum", "last"], (np.add, 0.0))
+_REDUCE |= {"min": (np.minimum, np.inf), "max": (np.maximum, -np.inf)}
 
 
 class _Copies(nn.Module):
@@ -62,6 +62,7 @@ class TensorEnvs(Envs):
         with torch.no_grad():
             first = self._fresh(torch.from_numpy(self._noise("start", 1)[0, 0]))
         self.keys = list(first)
+        self._carried: dict[str, np.ndarray] = {}  # What each copy's open episode has logged so far.
         for number, part in enumerate(first.values()):
             self.copies.state.register_buffer(str(number), part.clone(memory_format=torch.contiguous_format))
 
@@ -85,6 +86,10 @@ class TensorEnvs(Envs):
         """[steps, 2, N, noise size]: for each step, and for the start that may follow it."""
         rng = stream(self.seed, "simulator", self.indices.start, name)
         return rng.random((steps, 2, self.size, self.env.noise_size), np.float32)
+
+    def policy_noise(self, draw: Callable[..., np.ndarray], steps: int, number: int) -> np.ndarray:
+        """From one stream: one for each of many copies would cost more than stepping them."""
+        return draw(stream(self.seed, "noise", self.indices.start, number), steps, self.size)
 
     def _state(self) -> Tensors:
         return dict(zip(self.keys, self.copies.state.buffers(), strict=True))
@@ -210,16 +215,28 @@ class TensorEnvs(Envs):
 
     def finish(self, rollout: Rollout) -> None:
         super().finish(rollout)
-        logged = {key[4:]: rows.numpy() for key, rows in self.rows.into.items() if key.startswith("log ")}
-        for i, ended in enumerate(rollout.ended.T if logged else ()):
-            log = self.logs[i]
-            for start, stop in pairwise(sorted({0, *(np.flatnonzero(ended) + 1).tolist(), len(ended)})):
-                for key, values in logged.items():
-                    reduction = self.calls.reductions[key]
-                    log.add({key: (_REDUCE[reduction](values[start:stop, i]), reduction)})
-                    log.entries[key][2] += stop - start - 1  # They count as so many steps in a mean.
-                if ended[stop - 1]:
-                    self.finished_logs.append((i, log.take()))
+        self._logged = {}
+        if not self.calls.reductions:
+            return
+        # Column by column, a piece ends with an episode or with the rollout.
+        steps, ended = len(rollout.rewards), rollout.ended.T.ravel()
+        last = np.arange(1, len(ended) + 1) % steps == 0
+        stops = np.flatnonzero(ended | last)
+        starts = np.concatenate([[0], stops[:-1] + 1])
+        for key, reduction in self.calls.reductions.items():
+            values, (combine, nothing) = self.rows.into[f"log {key}"].numpy().T.ravel(), _REDUCE[reduction]
+            pieces = values[stops] if reduction == "last" else combine.reduceat(values, starts)
+            if reduction == "mean":  # Means need not wait for the episode's end.
+                self._logged[key] = pieces / (stops - starts + 1)
+                continue
+            if reduction != "last":
+                first = starts % steps == 0
+                pieces[first] = combine(pieces[first], self._carried.get(key, nothing))
+                self._carried[key] = np.where(ended[last], nothing, pieces[last[stops]])
+            self._logged[key] = pieces[ended[stops]]
+
+    def take_logs(self) -> list[dict[str, Any]]:
+        return [self._logged]
 
     def carry_out(self, order: Order) -> list[Any]:
         """A tensor is set in place, which compiles nothing. A new number is compiled in."""
@@ -252,6 +269,7 @@ class TensorEnvs(Envs):
         tensors = {name: tensor.numpy().copy() for name, tensor in self.copies.state_dict().items()}
         own = {
             "tensors": tensors,
+            "logged": dict(self._carried),
             "attributes": attributes_of(self.env),
             "path": self.compute.paths.get("simulate"),
         }
@@ -268,6 +286,7 @@ class TensorEnvs(Envs):
             raise TrimtabError(
                 f"{self.calls.name}'s state is not shaped as this run stored it: {error}"
             ) from error
+        self._carried = dict(state["logged"])
         load_attributes(self.env, state["attributes"])
         if state["path"]:
             self.compute.paths["simulate"] = state["path"]

@@ -54,7 +54,7 @@ def start_from(origin: dict[str, Any], learner: Learner, warm_up: int | None) ->
     settled = whole and not isinstance(settings, OffPolicy)
     length = 0 if isinstance(settings, Offline) else usual * (not settled) if warm_up is None else warm_up
     still = length if has_critic and not (whole and warm_up is None) else 0
-    if length and not whole:
+    if length:
         for statistics in (part for part in policy.modules() if isinstance(part, Statistics) and part.count):
             factor = max(STATISTICS_WEIGHT // int(statistics.count), 1)
             statistics.count.mul_(factor)
