@@ -53,7 +53,7 @@ class TorchActor:
     def __init__(self, policy: Policy, compute: Compute, num_envs: int, exploration: Exploration) -> None:
         self.policy = policy
         self.fixed = {f"#{name}": torch.tensor(float(value)) for name, value in exploration.items()}
-        self._levels = {name: memoryview(self.fixed[f"#{name}"].view(1).numpy()) for name in exploration}
+        self._levels: Any = {name: self.fixed[f"#{name}"].view(1).numpy().data for name in exploration}
         self.step = compute.step("act", self._act, policy, training=False)
 
     def _act(self, inputs: Tensors) -> Tensors:

@@ -13,7 +13,7 @@ import numpy as np
 def _twister(seed: int) -> bytes:
     """As C++ prints it, after its length."""
     words = np.random.RandomState(seed % 2**32).get_state()[1]  # type: ignore[index]
-    text = " ".join(map(str, [*words.tolist(), len(words)])).encode()  # type: ignore[attr-defined]
+    text = " ".join(map(str, [*words.tolist(), len(words)])).encode()
     return struct.pack("<i", len(text)) + text
 
 

@@ -99,7 +99,8 @@ class Calls:
             raise TrimtabError(
                 f"{self.name}.step must return state, reward, terminated, and maybe a dict to log."
             )
-        following, reward, terminated, log = (*result, {})[:4]
+        following, reward, terminated = result[:3]
+        log = result[3] if len(result) == 4 else {}
         following = self._state("step", following)
         before, after = ({k: (v.dtype, *v.shape) for k, v in each.items()} for each in (state, following))
         if before != after:

@@ -74,8 +74,10 @@ class Learner(nn.Module):
         for adam in self.find(Adam).values():
             adam.require_attached()
         if touched := any([step.refresh() for step in self._steps]) or not self._steps:  # noqa: C419
-            for each in (*self.find(Adam).values(), *self._steps):  # The steps see Adam's new buffers.
-                each.refresh()
+            for adam in self.find(Adam).values():
+                adam.refresh()
+            for step in self._steps:  # They see Adam's new buffers.
+                step.refresh()
         touched, self._reopened = touched or self._reopened, False
         for part in self.find(Part).values():
             part.begin(iteration, touched)

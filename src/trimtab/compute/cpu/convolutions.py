@@ -43,7 +43,7 @@ def convolution(arguments: dict[str, Any], results: list[View | None]) -> Iterat
         yield from (
             Assignment(dense[i], "{0}", [given[i]]) for i in range(3) if i != written and dense[i] != given[i]
         )
-        scratch = View.new(torch.float32, [(_BLOCK + out.shape[1]) * size])
+        scratch = View.new(torch.float32, [(_BLOCK + weight.shape[0]) * size])
         accesses = [*(Access(view, i == written) for i, view in enumerate(dense)), Access(scratch, True)]
         if bias:
             yield Assignment(own := View.new(torch.float32, bias.shape), "{0}", [bias])

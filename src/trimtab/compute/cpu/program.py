@@ -96,7 +96,9 @@ class Program:
 
         self._call_back, self.address = call_back, _address(self._run)
         slots = 1 + len(self.inputs) + len(self.outputs) + len(trace.outside)
-        self.table = (ctypes.c_int64 * (2 + 2 * slots))(_address(call_back), products, self._arena.data_ptr())
+        self.table: Any = (ctypes.c_int64 * (2 + 2 * slots))(
+            _address(call_back), products, self._arena.data_ptr()
+        )
         # Those that share a buffer are an optimiser's, which watches them itself.
         reached = [(tensor, buffer) for buffer, own in trace.reached.items() for tensor in own.values()]
         self._reached = sorted(reached, key=lambda pair: len(trace.reached[pair[1]]))
@@ -105,6 +107,7 @@ class Program:
         self._layouts = list(map(_layout, self._tensors))
         self._point()
         self._given: list[Tensor] = []
+        self._given_addresses: list[int] = []
         sizes = sum(shape.numel() for shape, _ in self.outputs.values())
         self._block: Tensors = {}
         self._row = self._block_rows = max(min(_BLOCK_ROWS, 4096 // max(sizes, 1)), 1)
@@ -183,7 +186,8 @@ class Loop:
             type(program.table).from_buffer_copy(program.table),
             [],
         )
-        self.length, entries = length, []
+        self.length = length
+        entries: list[int] = []
         given = [(key, rows.get(key), layout) for key, layout in program.inputs.items()]
         for key, tensor, (shape, dtype) in given + [
             (key, into[key], each) for key, each in program.outputs.items()

@@ -123,7 +123,8 @@ class Source:
         """A function's arguments and body, and the views that it takes."""
         views: dict[View, int] = {}
         held: dict[View, str] = {}
-        loads, lines, written = [], [], {}
+        loads: list[tuple[View, str]] = []
+        lines, written = [], {}
 
         def place(view: View) -> str:
             return f"a{(n := views.setdefault(view, len(views)))}[@{n}@]"

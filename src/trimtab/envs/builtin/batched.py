@@ -112,7 +112,8 @@ class BatchedEnv(VectorEnv):
         columns = rollout.actions["action"], rollout.inputs["observation"], rollout.finals["observation"]
         own = self.state, self._elapsed, self._streams, self.start_spread, self._limit
         ends = rollout.rewards, rollout.terminated, rollout.truncated
-        if failure := _player(type(self))(acting.entry, start, stop, *own, *columns, *ends):
+        play = _player(self.move, self.observe)
+        if failure := play(acting.entry, start, stop, *own, *columns, *ends):
             acting.program.fail(failure)
 
     def state_dict(self) -> dict[str, np.ndarray]:
@@ -129,9 +130,7 @@ class BatchedEnv(VectorEnv):
 
 
 @functools.cache
-def _player(kind: type[BatchedEnv]) -> Callable[..., int]:
-    move, observe = kind.move, kind.observe
-
+def _player(move: Any, observe: Any) -> Callable[..., int]:
     def play(acting: tuple[int, int], start: int, stop: int, *arrays: Any) -> int:
         state, elapsed, streams, spread, limit, actions, observations, finals, rewards, ends, cuts = arrays
         failure = 0
