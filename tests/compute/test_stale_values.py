@@ -80,6 +80,15 @@ def test_a_changed_value_is_noticed_however_it_is_held(way):
     assert step(X)["y"].tolist() == [5, 10]
 
 
+def test_a_bound_loop_follows_a_parameter_that_is_given_other_memory():
+    module = nn.Linear(2, 1, bias=False)
+    repeated = step_of(module).repeat({}, {"x": torch.ones(3, 2)}, {})
+    for t in range(3):
+        module.weight.data = torch.full((1, 2), float(t))
+        repeated(t, t + 1)
+    assert repeated.into["y"].ravel().tolist() == [0, 2, 4]
+
+
 def rebinds(self, x):
     self.helper.total = self.helper.total + 1
     return x * self.helper.total

@@ -1,7 +1,7 @@
 """The acting step: from one row of a rollout's inputs to that row's actions."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch

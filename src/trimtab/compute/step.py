@@ -267,6 +267,12 @@ class Repeated:
     def loop(self, t: int) -> Loop | None:
         """Its compiled form, if it has one. Row t may serve as the example to compile it on."""
         step = self.step
+        if (
+            (loop := self._loop)
+            and (loop.program.has_loose_parameters or step._watch.tracing)
+            and loop.outdated
+        ):
+            step._run, self._run = step._run if loop.program.follows() else None, self
         if step._run is not self._run or step._frozen:
             run = step.chosen(lambda: self._inputs(t))
             if run is not self._run:

@@ -17,8 +17,12 @@
 
 // The table holds two functions, then for each slot an address and the bytes between its rows.
 #define AT(type, slot, start) ((type*)(table[2 + 2 * slot] + row * table[3 + 2 * slot] + start))
-#define FOREIGN(number) \
-  if (fault || ((int (*)(int))table[0])(number)) return fault ? fault : RAISED
+#define FOREIGN(number)                                       \
+  {                                                           \
+    int done = 0;                                             \
+    if (!fault) ((void (*)(int, int*))table[0])(number, &done); \
+    if (!done) return fault ? fault : RAISED;                 \
+  }
 #define PRODUCT(out, a, b, bias, scratch, ...)                                                                   \
   {                                                                                                             \
     static const int64_t sizes[] = {__VA_ARGS__};                                                               \

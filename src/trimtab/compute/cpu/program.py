@@ -86,13 +86,13 @@ class Program:
         self._arena = torch.empty(source.arena_size + 1, dtype=torch.uint8).untyped_storage()
         self._source, self._foreign, self._raised = source, (foreign := []), (raised := [])  # type: ignore[var-annotated]
 
-        @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)
-        def call_back(number: int) -> int:
+        @ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.POINTER(ctypes.c_int))
+        def call_back(number: int, done: Any) -> None:
             try:
                 foreign[number]()
+                done[0] = 1
             except BaseException as error:
                 raised.append(error)
-            return len(raised)
 
         self._call_back, self.address = call_back, _address(self._run)
         slots = 1 + len(self.inputs) + len(self.outputs) + len(trace.outside)
@@ -104,8 +104,10 @@ class Program:
         self._reached = sorted(reached, key=lambda pair: len(trace.reached[pair[1]]))
         self._tensors = [tensor for tensor, _ in self._reached]
         self._lone = self._tensors[: sum(len(own) == 1 for own in trace.reached.values())]
+        self.has_loose_parameters = any(isinstance(tensor, torch.nn.Parameter) for tensor in self._lone)
         self._layouts = list(map(_layout, self._tensors))
         self._point()
+        self._keys: list[str] | None = None
         self._given: list[Tensor] = []
         self._given_addresses: list[int] = []
         sizes = sum(shape.numel() for shape, _ in self.outputs.values())
@@ -140,14 +142,14 @@ class Program:
 
     def __call__(self, inputs: Tensors) -> Any:
         if (
-            len(self._given) != len(inputs)
+            list(inputs) != self._keys
             or not all(map(is_, inputs.values(), self._given))
             or list(map(Tensor.data_ptr, self._given)) != self._given_addresses
         ):
             self._given = [
                 self.checked(key, inputs[key], *layout).contiguous() for key, layout in self.inputs.items()
             ]
-            self._given_addresses = list(map(Tensor.data_ptr, self._given))
+            self._keys, self._given_addresses = list(self.inputs), list(map(Tensor.data_ptr, self._given))
             self.table[4 : 4 + 2 * len(self._given) : 2] = self._given_addresses
         if self._row == self._block_rows:
             self._row, rows = 0, self._block_rows
@@ -171,8 +173,8 @@ class Program:
         return tensor
 
     def fail(self, failure: int) -> None:
-        if self._raised:
-            raise self._raised.pop()
+        if failure not in _FAULTS:  # Only a signal can raise before the callback's `try`.
+            raise self._raised.pop() if self._raised else KeyboardInterrupt
         kind, problem = _FAULTS[failure]
         raise kind(f'{problem} in the {self.name} step. To see where, run with compile="off".')
 
@@ -186,7 +188,8 @@ class Loop:
             type(program.table).from_buffer_copy(program.table),
             [],
         )
-        self.length = length
+        self.length, self._addresses = length, program._lone_addresses
+        self._storages = [buffer.outside for _, buffer in program._reached]
         entries: list[int] = []
         given = [(key, rows.get(key), layout) for key, layout in program.inputs.items()]
         for key, tensor, (shape, dtype) in given + [
@@ -206,6 +209,10 @@ class Loop:
         self._table[4 : 4 + len(entries)] = entries
         self.entry = program.address, ctypes.addressof(self._table)
         """What a kernel needs to run it: see `functional.jit.run_row`."""
+
+    @property
+    def outdated(self) -> bool:
+        return list(map(Tensor.data_ptr, self.program._lone)) != self._addresses
 
     def __call__(self, start: int, stop: int) -> None:
         if stop > self.length or start < 0:
