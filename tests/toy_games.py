@@ -164,6 +164,7 @@ class Nim(Turns):
         self.infos[other] = {"action_mask": np.arange(3) < self.sticks}
         if not self.sticks:
             self.rewards, self.terminations = {mover: 1, other: -1}, dict.fromkeys(self.agents, True)
+            self._accumulate_rewards()
 
 
 def perfect_nim(sticks):

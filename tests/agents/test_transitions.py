@@ -242,6 +242,8 @@ class Unequal(Shifts):
         (Nim, {"opponents": {"player_1": 3}}, "player_1 needs a Policy"),
         (Nim, {"opponents": {"player_1": "random"}, "self_play": True}, "validation_opponent"),
         (Nim, {"algorithm": tt.QMIX()}, "QMIX needs agents that act at once"),
+        (Shifts, {"algorithm": tt.QMIX(), "self_play": True}, "a group for each side"),
+        (Shifts, {"algorithm": tt.DQN(hindsight="final")}, "hindsight is for a goal task with one agent"),
         (Nim, {"algorithm": tt.BC(), "dataset": {}}, "this task has several agents"),
         ("CartPole-v1", {"algorithm": tt.PPO(central_critic=True)}, "needs a task with several agents"),
         ("CartPole-v1", {"self_play": True}, "self_play is for a task with several agents"),
@@ -253,6 +255,20 @@ def test_bad_input_is_named(make, settings, message):
         tt.Trainer(make, **{"algorithm": tt.PPO(), "num_envs": 1} | settings, **FREE) as trainer,
     ):
         trainer.fit(1)
+
+
+def test_rewards_that_would_be_lost_are_remarked_on(caplog):
+    class Unpaid(Turns):
+        def step(self, action):
+            super().step(action)
+            self.rewards = dict.fromkeys(self.rewards, 0)
+
+    watched(lambda: Turns([("A", {"B": 1}), ("B", {"A": 2})]), rollout_steps=4)
+    assert not caplog.text
+    watched(lambda: Unpaid([("A", {"B": 1}), ("B", {})]), rollout_steps=4)
+    assert caplog.text.count("last() gives B a reward of 1, but env.rewards has paid it 0") == 1
+    watched(lambda: Shifts({"a": (0, 5), "b": (0, 1)}, spoil=lambda *parts: parts[1].update(b=1)))
+    assert caplog.text.count("b is paid after its episode has ended") == 1
 
 
 def test_agents_with_other_spaces_get_their_own_policy():

@@ -255,6 +255,8 @@ def _stored_players(settings: dict[str, Any]) -> dict[str, Any]:
     players = dict(own) if isinstance(own, dict) else {}
     if settings.get("self_play"):
         players[""] = "random" if (rival := settings.get("validation_opponent", "none")) == "none" else rival
+    for player in (player for player in players.values() if not isinstance(player, str)):
+        raise TrimtabError(f"An opponent in a run's settings must be text, not {player!r:.60}.")
     return players
 
 

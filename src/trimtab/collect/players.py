@@ -111,6 +111,7 @@ def play_games(player: Any, games: Games, plan: Any, cap: int) -> Generator[None
     `plan.opponents` maps agents to their players. Or it is one player, and then each side meets it in turn.
     """
     names, game, scenarios = games.names, games.game, games.task.scenarios(plan.split)
+    game.warns = False  # Training has said it.
     opponents = {} if plan.opponents is None else plan.opponents
     fixed = {str(k): v for k, v in opponents.items()} if isinstance(opponents, Mapping) else {}
     games.require_known(fixed, "opponents")

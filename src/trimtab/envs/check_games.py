@@ -46,6 +46,7 @@ def check_games(games: Games) -> Iterator[Finding]:
         return (time.perf_counter() - began) / len(tables)
 
     with closing(Table(task, 0, 0, 1, central=True)) as table, closing(Table(task, 0, 0, 1, True)) as twin:
+        twin.game.warns = False
         table.next_episode()
         seconds, deadline = 0.0, time.perf_counter() + SECONDS
         while table.steps < STEPS and (not table.steps or time.perf_counter() < deadline):

@@ -46,13 +46,14 @@ class Game:
         """With `central`: what a central critic sees at present, as one vector."""
         self.has_state: bool | None = None
         self._layouts: list[Layout] = []
-        self._warned = False
+        self.warns = True
         self.due: dict[int, View] = {}
         self.left: dict[int, View] = {}
 
     def reset(self, seed: int, options: dict[str, Any] | None) -> None:
         result = self.env.reset(seed=seed, options=options) if options else self.env.reset(seed=seed)
         self.paid, self.returns = [0.0] * len(self.agents), [0.0] * len(self.agents)
+        self._at_move = list(self.returns)
         self.length, self.log = 0, EpisodeLog()
         self.playing: set[int] = set()
         self.gone: set[int] = set()
@@ -69,7 +70,8 @@ class Game:
         """`actions` has one for each seat that is due. The game is over once none is."""
         self.length += 1
         if self.turns:
-            (action,) = actions.values()
+            ((seat, action),) = actions.items()
+            self._at_move[seat] = self.returns[seat]
             self.env.step(action)
             self._pay(self.env.rewards)
             return self._next_turn()
@@ -99,12 +101,16 @@ class Game:
             self.returns[seat] += reward
             if seat not in self.gone:
                 self.paid[seat] += reward
-            elif reward and not self._warned:
-                self._warned = True
-                notify(
+            elif reward:
+                self._warn(
                     f"{agent} is paid after its episode has ended. That counts in its return, but it cannot "
                     "learn from it: keep it in the game until its last reward."
                 )
+
+    def _warn(self, text: str) -> None:
+        if self.warns:
+            self.warns = False
+            notify(text)
 
     def _next_round(self, observations: Any, terminations: Any, truncations: Any, infos: Any) -> None:
         listed = {self._seat(agent, "env.agents has") for agent in self.env.agents}
@@ -126,7 +132,13 @@ class Game:
         self._look(None)  # Before those who are done are taken off the board.
         while env.agents:
             seat = self._seat(env.agent_selection, "It is the turn of")
-            observation, _, terminated, truncated, info = env.last()
+            observation, told, terminated, truncated, info = env.last()
+            paid = self.returns[seat] - self._at_move[seat]
+            if told != paid and self.length and not math.isclose(told, paid, rel_tol=1e-3, abs_tol=1e-3):
+                self._warn(
+                    f"last() gives {self.names[seat]} a reward of {told}, but env.rewards has paid it {paid} "
+                    "since its last move, and that is what it learns. Keep the two in step."
+                )
             if not (terminated or truncated):
                 self._ask(seat, View(observation, info or {}))
                 break
@@ -179,19 +191,20 @@ class Game:
                 self.has_state = callable(method) and self.env.state() is not None
             except NotImplementedError:
                 self.has_state = False
-        if self.has_state:
-            parts = _parts(self.env.state())
-        else:
-            self._layouts = self._layouts or [Layout(self.env.observation_space(a)) for a in self.agents]
-            if observations is None:
-                observations = {agent: self.env.observe(agent) for agent in self.env.agents}
-            parts = [part for seat in range(len(self.agents)) for part in self._seen(seat, observations)]
+        parts = _parts(self.env.state()) if self.has_state else self._all_seen(observations)
         state = np.concatenate([np.ravel(part) for part in parts], dtype=np.float32)
         if self.state is not None and state.shape != self.state.shape:
             raise TrimtabError(f"state() had {self.state.size} numbers, and now has {state.size}.")
         if self.has_state and not all_finite(state):
+            self._all_seen(observations)  # It names the agent, if the fault is one's.
             raise TrimtabError(f"state() holds {state[~np.isfinite(state)][0]}.")
         self.state = state
+
+    def _all_seen(self, observations: Mapping[Any, Any] | None) -> list[np.ndarray]:
+        self._layouts = self._layouts or [Layout(self.env.observation_space(a)) for a in self.agents]
+        if observations is None:
+            observations = {agent: self.env.observe(agent) for agent in self.env.agents}
+        return [part for seat in range(len(self.agents)) for part in self._seen(seat, observations)]
 
     def _seen(self, seat: int, observations: Mapping[Any, Any]) -> list[np.ndarray]:
         """A seat's observation, with choices one-hot; zeros if it has none."""

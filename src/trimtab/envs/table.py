@@ -23,6 +23,7 @@ class Table:
     def __init__(self, task: Task, seed: int, index: int, total: int, central: bool) -> None:
         self.task, self.seed, self.index, self.total = task, seed, index, total
         self.game = game = Game(task.make(), task.info_keys, central)
+        game.warns = index == 0  # Once for a run.
         self.layouts = [Layout(game.env.action_space(agent), "action") for agent in game.agents]
         self.scenarios = Shuffled(task.splits["train"], seed) if "train" in task.splits else None
         self.layers = [game.env]

@@ -48,6 +48,8 @@ class Learners(nn.Module):
                 "self_play needs two sides that learn, and opponents leaves only one. To validate against a "
                 "player of your own, give it as validation_opponent."
             )
+        if config.self_play and len(self.seats) == 1 and hasattr(algorithm, "mixer"):
+            raise TrimtabError("QMIX takes a group for one team, so self_play needs a group for each side.")
         self.groups: dict[str, Learner] = {}
         self.fixed: set[str] = set()
         for name, seats in self.seats.items():
