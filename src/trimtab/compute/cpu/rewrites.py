@@ -39,6 +39,17 @@ def _placed(gradient: Tensor, shape: list[int], part: Callable[[Tensor], Tensor]
     return whole
 
 
+def _elu(x: Tensor, alpha: float = 1, scale: float = 1, inner: float = 1) -> Tensor:
+    return scale * torch.where(x > 0, x, alpha * ((x.clamp(max=0) * inner).exp() - 1))
+
+
+def _elu_backward(
+    gradient: Tensor, alpha: float, scale: float, inner: float, is_result: bool, x: Tensor
+) -> Tensor:
+    below = x + alpha * scale if is_result else alpha * scale * (x.clamp(max=0) * inner).exp()
+    return gradient * torch.where(x > 0, scale, inner * below)
+
+
 def _layer_norm(x: Tensor, shape: list[int], weight: Any, bias: Any, eps: float) -> tuple[Tensor, ...]:
     axes = list(range(-len(shape), 0))
     centred = x - (mean := x.mean(axes, keepdim=True))
@@ -62,6 +73,8 @@ REWRITES: dict[Any, Callable[..., Any]] = {
     aten._log_softmax_backward_data.default: lambda g, y, dim, _: g - y.exp() * g.sum(dim, keepdim=True),
     aten._softmax.default: _softmax,
     aten._softmax_backward_data.default: lambda g, y, dim, _: y * (g - (g * y).sum(dim, keepdim=True)),
+    aten.elu.default: _elu,
+    aten.elu_backward.default: _elu_backward,
     aten.huber_loss.default: _huber,
     aten.huber_loss_backward.default: lambda g, x, y, how, d: _shared(g, (x - y).clamp(-d, d), how),
     aten.mse_loss.default: lambda x, y, how=_MEAN: _reduced((x - y).square(), how),
