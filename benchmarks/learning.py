@@ -40,6 +40,7 @@ class Row(NamedTuple):
     label: str = ""
     settings: dict[str, Any] | None = None
     """For an environment that has no preset."""
+    transforms: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -49,7 +50,8 @@ class Row(NamedTuple):
     def preset(self) -> dict[str, Any]:
         if self.settings is None:
             return presets.preset(self.algorithm, self.env)
-        return {"env": self.env, "algorithm": {"name": self.algorithm.lower()} | self.settings}
+        algorithm = {"name": self.algorithm.lower()} | self.settings
+        return {"env": self.env, "algorithm": algorithm, "transforms": [{"name": n} for n in self.transforms]}
 
 
 def falling(start: float, end: float, steps: int) -> dict[str, Any]:
@@ -58,28 +60,12 @@ def falling(start: float, end: float, steps: int) -> dict[str, Any]:
 
 BITS = {"hindsight": "future", "hidden": [128], "gamma": 0.9, "dueling": True, "batch_size": 64}
 BITS |= {"learning_rate": falling(2e-3, 2e-4, 200_000), "epsilon": falling(1.0, 0.1, 10_000)}
-BLIND = {
-    "memory": "gru",
-    "memory_size": 32,
-    "sequence_length": 8,
-    "burn_in": 4,
-    "hidden": [64],
-    "gamma": 0.98,
-}
-BLIND |= {
-    "critic_hidden": [64, 64],
-    "batch_size": 128,
-    "updates_per_step": 0.25,
-    "learning_rate": 3e-3,
-    "tau": 0.02,
-}
-REPEAT = {"memory": "attention", "attention_steps": 40, "sequence_length": 64, "hidden": [], "gamma": 0.5}
-REPEAT |= {
-    "memory_size": 32,
-    "minibatch_size": 256,
-    "epochs": 2,
-    "learning_rate": falling(1e-3, 0, 5_000_000),
-}
+BLIND = {"memory": "gru", "memory_size": 32, "sequence_length": 8, "burn_in": 4, "hidden": [64]}
+BLIND |= {"critic_hidden": [64, 64], "batch_size": 128, "updates_per_step": 0.25, "gamma": 0.98, "tau": 0.02}
+BLIND |= {"n_step": 4, "learning_rate": falling(5e-3, 5e-4, 50_000)}
+REPEAT = {"memory": "attention", "attention_steps": 40, "sequence_length": 64, "memory_size": 32}
+REPEAT |= {"hidden": [], "gamma": 0.5, "minibatch_size": 256, "epochs": 2}
+REPEAT |= {"learning_rate": falling(1e-3, 0, 5_000_000)}
 SPARSE = {"epochs": 4, "minibatch_size": 256, "learning_rate": 1e-3}
 MINIGRID = "MiniGrid-Empty-16x16-v0"
 
@@ -113,9 +99,9 @@ ROWS = [
     Row("PQN", "CartPole-v1", 500_000, 450),
     Row("DQN", "BitFlipping-20", 200_000, 90, success=True, made=True, settings=BITS),
     Row("TQC", "FetchReach-v4", 10_000, 95, success=True, made=True),
-    Row("SAC", "PendulumNoVelocity", 50_000, -250, made=True, settings=BLIND),
-    Row("PPO", MINIGRID, 200_000, 0, made=True, settings=SPARSE),
-    Row("PPO", MINIGRID, 200_000, 0.8, made=True, label="+curiosity", settings=SPARSE | {"curiosity": 0.001}),
+    Row("SAC", "PendulumNoVelocity", 50_000, -250, made=True, settings=BLIND, transforms=("PreviousAction",)),
+    Row("PPO", MINIGRID, 60_000, 0, made=True, settings=SPARSE),
+    Row("PPO", MINIGRID, 60_000, 0.8, made=True, label="+curiosity", settings=SPARSE | {"curiosity": 0.001}),
     Row("TD7", "HalfCheetah-v5", 100_000, 8500, seeds=(0, 1)),
     Row("CrossQ", "Hopper-v5", 100_000, 1800, seeds=(0, 1)),
     Row("TQC", "parking-v0", 50_000, 90, seeds=(0,), success=True, made=True),

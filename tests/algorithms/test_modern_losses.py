@@ -274,6 +274,9 @@ def test_initial_weights_are_taken_whole_or_refused(first, second, env, fits):
     if fits:
         tuned = tt.Trainer(env, second, initial_weights=policy, seed=1, compile="off", progress=False)
         torch.testing.assert_close(tuned.policy.state_dict(), policy.state_dict())
+        if isinstance(second, tt.TD7):
+            encoder = tuned.fit(iterations=1).learner.encoder
+            torch.testing.assert_close(encoder.state_dict(), policy.network.module.fixed.state_dict())
     else:
         with pytest.raises(tt.TrimtabError, match="another kind of network"):
             tt.Trainer(env, second, initial_weights=policy, compile="off", progress=False)

@@ -117,6 +117,11 @@ class TD7Learner(Learner):
         self.step = self.compiled("critic update", self.update_critics)
         self.actor_step = self.compiled("actor update", self.update_actor)
 
+    def begin(self, steps: int, iteration: int) -> None:
+        if iteration == 1:  # The policy may have been given initial weights since it was copied.
+            self.encoder.load_state_dict(self.actor.fixed.state_dict())
+        super().begin(steps, iteration)
+
     def exploration(self, steps: int) -> dict[str, float]:
         return {"level": self.settings.at("exploration_noise", steps)}
 
