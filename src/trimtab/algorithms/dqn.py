@@ -1,7 +1,7 @@
 """Deep Q-learning (Mnih et al., 2015), with its double (van Hasselt, 2016), dueling (Wang, 2016), quantile
 (Dabney, 2018), noisy (Fortunato, 2018) and Munchausen (Vieillard, 2020) forms."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -77,6 +77,10 @@ class DQNLearner(Learner):
         self.adam = self.optimizer(policy, "policy")
         self.step = self.compiled("update", self.update)
 
+    @property
+    def target_network(self) -> Any:
+        return self.target.module
+
     def exploration(self, steps: int) -> dict[str, float]:
         return {"level": self.settings.at(self.level, steps)}
 
@@ -87,10 +91,10 @@ class DQNLearner(Learner):
                 self.target.follow(self.floats.tau)
 
     def update(self, batch: kit.Batch) -> dict[str, Tensor]:
-        network, target = self.policy.network, self.target.module
+        network = self.policy.network
         if self.settings.noisy:
             network.redraw()
-            target.redraw()
+            self.target_network.redraw()
         fields, taken = self.policy.transforms(batch.inputs), self.policy.distribution.encode(batch.sample)
         targets = self.targets(batch, fields, taken)
         values = (network.wide(fields) * taken[..., None]).sum(-2)
@@ -105,7 +109,7 @@ class DQNLearner(Learner):
     def targets(self, batch: kit.Batch, fields: dict[str, Tensor], taken: Tensor) -> Tensor:
         """[B, quantiles], or [B, 1]."""
         policy, reward, next_fields = self.policy, batch.reward, self.policy.transforms(batch.next_inputs)
-        every = self.target.module.wide(next_fields)
+        every = self.target_network.wide(next_fields)
         ranking = policy.network(next_fields)[0] if self.settings.double else every.mean(-1)
         ranking = policy.masked(ranking, batch.next_inputs)
         if self.settings.munchausen:

@@ -53,9 +53,8 @@ def avg_l1_norm(x: Tensor) -> Tensor:
 
 
 def mlp(activation: type[nn.Module], *widths: int) -> nn.Sequential:
-    return nn.Sequential(*(part for pair in pairwise(widths) for part in (nn.Linear(*pair), activation())))[
-        :-1
-    ]
+    layers = [part for pair in pairwise(widths) for part in (nn.Linear(*pair), activation())]
+    return nn.Sequential(*layers[:-1])
 
 
 class Encoder(nn.Module):
@@ -105,7 +104,7 @@ class TD7Learner(Learner):
         policy = settings.make_policy(context, continuous="deterministic", network=actor)
         super().__init__(settings, context, policy)
         self.replay = kit.Replay(self, noise=["next_noise"])
-        self.encoder: Any = copy.deepcopy(policy.network.module.fixed).requires_grad_(True)
+        self.encoder = copy.deepcopy(self.actor.fixed).requires_grad_(True)
         self.critics = Critics(policy, settings.embedding_size).to(self.device)
         self.target_critics, self.target_actor = kit.Target(self.critics), kit.Target(policy.network.module)
         self.encoder_adam = self.optimizer(self.encoder, "encoder")

@@ -38,7 +38,7 @@ class Replay(Part):
     """
 
     errors: Tensor
-    follows = ("gamma", "n_step", "update_every", "updates_per_step")
+    follows: tuple[str, ...] = ("gamma", "n_step", "update_every", "updates_per_step")
 
     def __init__(
         self,
