@@ -111,17 +111,20 @@ def test_every_update_matches_autograd(seed, monkeypatch):
     trainer.fit(iterations=1)
     assert trainer._compute.paths == FUSED
 
+    def flat(tensors):
+        return torch.cat([tensors[name].detach().flatten() for name in learner.adam.names])
+
     def optimize(inputs, epochs):
         for rows in torch.cat(epochs):
-            batch, before = inputs.replace(rows=rows), learner.adam.weights.clone()
+            batch, before = inputs.replace(rows=rows), flat(dict(learner.named_parameters()))
             expected, state = learner.step.rehearse(batch)
             for name, value in learner.kernel.update(batch).items():
                 assert_allclose(value, expected[name], rtol=1e-3, atol=2e-5, err_msg=name)
             for name in ("first", "second", "count", "faults"):
                 wanted = state[f"adam.{name}"].double()
                 assert (getattr(learner.adam, name) - wanted).norm() <= 1e-4 * wanted.norm(), name
-            moved = state["adam.weights"] - before
-            assert (learner.adam.weights - before - moved).norm() < 1e-3 * moved.norm()
+            moved = flat(state) - before
+            assert (flat(dict(learner.named_parameters())) - before - moved).norm() < 1e-3 * moved.norm()
             compared.append(rows)
 
     monkeypatch.setattr(learner.kernel, "optimize", optimize)
