@@ -130,7 +130,7 @@ def test_a_rehearsal_predicts_the_call_and_leaves_no_trace():
     torch.testing.assert_close(learner.state_dict(), before, rtol=0, atol=0)
     assert torch.equal(generator, torch.get_rng_state())
     torch.testing.assert_close(step(batch(0)), outputs, rtol=0, atol=0)
-    assert torch.equal(after["adam.weights"], learner.adam.weights)
+    assert all(torch.equal(after[name], tensor) for name, tensor in learner.state_dict().items())
 
 
 def test_acting_and_updating_interleave_in_their_own_modes():

@@ -79,7 +79,10 @@ def with_sweep(**table):
 
 
 def trials(folder):
-    return {path.parent.name: Trial.load(path.parent) for path in folder.glob("*/trial.json")}
+    found = {path.parent.name: Trial.load(path.parent) for path in folder.glob("*/trial.json")}
+    for trial in found.values():  # The test environment's count of its steps, which differs by process.
+        trial.config.get("python", {}).pop("env.steps_in_process", None)
+    return found
 
 
 def learnt(folder):

@@ -13,6 +13,7 @@ from toy_envs import same_weights, timeless_rows, trainer
 
 import trimtab as tt
 from trimtab import storage
+from trimtab.compute.scope import give_back_memory
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and limits")
 TESTS = Path(__file__).parents[1]
@@ -247,6 +248,7 @@ def test_memory_is_flat_between_a_run_and_one_ten_times_as_long(tmp_path):
     def footprint(run, iterations):
         run.fit(iterations=iterations)
         gc.collect()
+        give_back_memory()  # So that only memory in use is resident.
         stored = checkpoint(tmp_path, iterations).stat().st_size
         return np.array([sys.getallocatedblocks(), psutil.Process().memory_info().rss, stored])
 

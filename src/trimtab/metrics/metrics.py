@@ -196,7 +196,7 @@ def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
 def _numbers(key: str, values: Any) -> Any:
     """A list of Python numbers; or a flat copy left on its accelerator, as fetching it would wait."""
     if hasattr(values, "detach"):
-        if not values.is_cpu:
+        if values.device.type != "cpu":
             return values.detach().reshape(-1) + 0  # A copy, in which booleans are integers.
         if values.ndim == 1 and values.is_floating_point():
             return values.tolist()
