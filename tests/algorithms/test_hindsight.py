@@ -97,6 +97,18 @@ def test_a_target_stops_where_the_new_goal_would_have_ended_the_episode():
     ]
 
 
+class Averaged(Walk):
+    """On a batch its rewards have the right shape and the wrong values."""
+
+    def compute_reward(self, achieved, desired, info):
+        return -np.abs(achieved - desired).sum(-1) / len(achieved)
+
+
+def test_batches_are_used_only_if_they_give_what_single_goals_give():
+    assert stored(Averaged, 3)[1] == [(0, 3, -2, 0.5), (1, 3, -1, 0.5), (2, 3, 0, 0.5)]
+    assert stored(Walk, 3)[0].replay.store.reward.__name__ == "at_once"
+
+
 def test_the_other_steps_keep_their_goal_and_the_share_can_change():
     with tt.Trainer(Walk, small("dqn", hindsight="final", batch_size=40), compile="off") as trainer:
         replay = trainer.fit(iterations=1).learner.replay
@@ -127,12 +139,29 @@ class Informed(Walk):
         return info["cost"]
 
 
+class Counted(Walk):
+    observation_space = spaces.Dict(achieved_goal=spaces.Discrete(9), desired_goal=spaces.Discrete(2))
+
+    def seen(self):
+        return {"achieved_goal": self.time, "desired_goal": 0}
+
+
+def shrunk():
+    space = spaces.Dict({name: spaces.Box(0, 1, (1,)) for name in Walk.observation_space})
+    return gym.wrappers.TransformObservation(
+        Walk(), lambda seen: {k: v / 1e4 for k, v in seen.items()}, space
+    )
+
+
 @pytest.mark.parametrize(
     ("env", "settings", "message"),
     [
         ("CartPole-v1", {}, "'achieved_goal' and 'desired_goal'"),
         (Unjudged, {}, "compute_reward.* has none"),
         (Informed, {}, "Replay keeps no info"),
+        (Counted, {}, "can hold any value"),
+        (shrunk, {}, "A wrapper turns goals"),
+        (lambda: gym.wrappers.FrameStackObservation(Walk(), 2), {}, "A wrapper turns goals"),
         (Walk, {"transforms": [tt.PreviousReward()]}, "PreviousReward"),
         (Walk, {"memory": "gru"}, "memory with hindsight"),
     ],

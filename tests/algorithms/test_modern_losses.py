@@ -124,6 +124,36 @@ def test_once_warm_renormalisation_gives_the_running_statistics_result_within_it
         torch.testing.assert_close(layer(x), t([[1.0, 4], [3, 6]]), atol=3e-3, rtol=0)
 
 
+def test_renormalisation_takes_bfloat16():
+    layer = BatchRenorm(1)
+    with kit.batch_statistics():
+        torch.testing.assert_close(layer(t([[1.0], [3]]).bfloat16()), t([[-1.0], [1]]), atol=1e-3, rtol=0)
+    assert layer.mean.item() == pytest.approx(0.02)
+
+
+def test_crossq_refuses_a_batch_of_one():
+    with pytest.raises(tt.TrimtabError, match="batch_size"):
+        tt.CrossQ(batch_size=1)
+
+
+def test_crossqs_actor_stands_still_while_new_critics_warm_up():
+    algorithm = tt.CrossQ(hidden=[8], critic_hidden=[8], learning_starts=4, rollout_steps=10, batch_size=8)
+    options = {"compile": "off", "progress": False}
+    old, states = tt.Trainer("Pendulum-v1", algorithm, **options).policy, np.eye(3, dtype=np.float32)
+    new = tt.Trainer("Pendulum-v1", algorithm, initial_weights=old, **options).fit(iterations=2)
+    assert new.learner.actor_adam.count > 0
+    np.testing.assert_array_equal(new.policy.act_batch(states)[0], old.act_batch(states)[0])
+
+
+@pytest.mark.parametrize(("first", "second"), [(tt.PQN, tt.PQN), (tt.SARSA, tt.DQN)])
+def test_action_values_keep_their_size_in_a_run_that_does_not_scale_rewards(first, second):
+    options, state = {"num_envs": 2, "compile": "off", "progress": False}, np.full(4, 0.1, np.float32)
+    old = tt.Trainer("CartPole-v1", first(scale_rewards=True, rollout_steps=16), **options).fit(iterations=1)
+    new = tt.Trainer("CartPole-v1", second(), initial_weights=old.policy, **options)
+    assert old.policy.reward_scale > 2 and new.policy.reward_scale == 1
+    np.testing.assert_allclose(new.policy.action_values(state), old.policy.action_values(state), rtol=1e-4)
+
+
 def test_td7():
     learner = filled_learner("Pendulum-v1", tt.TD7, embedding_size=8, learning_rate=0)
     for parameter in learner.encoder.parameters():

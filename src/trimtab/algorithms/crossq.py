@@ -20,6 +20,8 @@ class CrossQ(kit.MaximumEntropy, kit.WithCritic, kit.OffPolicy):
     """How much of their past Adam's first and second moments keep at each step."""
     critic_hidden: tuple[PositiveInt, ...] | None = (512, 512)
     """The widths of each critic's layers. The paper's are 2,048 wide, which suits a GPU."""
+    batch_size: int = Field(default=256, ge=2, le=1 << 20)
+    """Transitions in each gradient update. Batch normalisation needs several."""
     tau: float = Field(default=1.0, ge=1, le=1)
     """Always 1, as there are no target networks."""
     policy_delay: PositiveInt = 3

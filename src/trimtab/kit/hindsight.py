@@ -4,11 +4,35 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium import spaces
 
+from trimtab.envs.interface import layers_of, spaces_of
 from trimtab.errors import TrimtabError, notify
 from trimtab.kit.learner import Learner, Part
 from trimtab.replay.hindsight import ACHIEVED, DESIRED, HindsightStore, judge_of
 from trimtab.spaces.batches import bounds
+
+METHODS = ("compute_reward", "compute_terminated")
+
+
+def _owners(env: Any) -> list[Any]:
+    """The outermost layer with `compute_reward`, and that with `compute_terminated`, or else None."""
+    layers = layers_of(env)
+    if hasattr(inner := layers[-1], "env_fns"):  # A Gymnasium vector environment.
+        layers += layers_of(inner.envs[0] if hasattr(inner, "envs") else inner.env_fns[0]())
+    return [next((layer for layer in layers if hasattr(layer, name)), None) for name in METHODS]
+
+
+def _fits(achieved: Any, desired: Any) -> bool:
+    """Whether the desired goal's field can hold whatever is achieved."""
+    if achieved.shape != desired.shape or desired.dtype.kind == "f":
+        return achieved.shape == desired.shape
+    (low, high), (least, most) = bounds(achieved), bounds(desired)
+    return achieved.dtype.kind != "f" and bool(np.all((least <= low) & (high <= most)))
+
+
+def _alike(first: spaces.Space, second: spaces.Space) -> bool:
+    return first.shape == second.shape and np.allclose(bounds(first), bounds(second))
 
 
 class Hindsight(Part):
@@ -17,18 +41,24 @@ class Hindsight(Part):
     def __init__(self, learner: Learner, store: HindsightStore) -> None:
         super().__init__(learner)
         policy, env, self.store, self.doubted = learner.policy, learner.context.env, store, False
-        goals: Any = [store.ring.frames.get(name) for name in (ACHIEVED, DESIRED)]
-        if any(goal is None for goal in goals) or goals[0].shape != goals[1].shape:
+        space: Any = policy.observation_space
+        goals = [space[name] for name in (ACHIEVED, DESIRED) if name in store.ring.frames]
+        if len(goals) < 2 or not _fits(*goals):
             raise TrimtabError(
                 f"hindsight needs a Dict observation whose '{ACHIEVED}' and '{DESIRED}' are arrays of one "
-                f"shape, but the observation space is {policy.observation_space}."
+                f"shape, where the second can hold any value of the first. The observation space is {space}."
             )
         if policy.transforms.find("PreviousReward"):
             raise TrimtabError("With hindsight, PreviousReward would show the reward for another goal.")
-        goal = np.clip(0, *bounds(policy.observation_space[ACHIEVED])).astype(goals[0].dtype)  # type: ignore[index]
-        reward, store.terminated = (
-            judge_of(env, f"compute_{name}", goal) for name in ("reward", "terminated")
-        )
+        owners = _owners(env)
+        for name, owner in zip(METHODS, owners, strict=True):
+            own: Any = getattr(spaces_of(owner)[0], "spaces", ()) if owner is not None else ()
+            if ACHIEVED in own and not _alike(own[ACHIEVED], goals[0]):
+                raise TrimtabError(
+                    f"A wrapper turns goals from {own[ACHIEVED]} into {goals[0]}, so hindsight cannot "
+                    f"ask {name}. Give that wrapper its own {name}, or use transforms in its place."
+                )
+        reward, store.terminated = (judge_of(*pair, goals[0]) for pair in zip(owners, METHODS, strict=True))
         if reward is None:
             raise TrimtabError(
                 "hindsight needs the environment's compute_reward(achieved_goal, desired_goal, info), to "

@@ -42,7 +42,7 @@ class BatchRenorm(nn.Module):
         self.register_buffer("batches", torch.zeros((), dtype=torch.int64))
 
     def forward(self, x: Tensor) -> Tensor:
-        usual = (self.variance + self.EPS).rsqrt()
+        x, usual = x.to(self.mean.dtype), (self.variance + self.EPS).rsqrt()  # x may come in bfloat16.
         if not (self.training and _measuring.get()):
             return (x - self.mean) * (usual * self.weight) + self.bias
         centred = x - (mean := x.mean(-2, keepdim=x.ndim > 2))

@@ -1,11 +1,12 @@
 """Hindsight replay (Andrychowicz et al., 2017): steps are replayed as if their goal were one they reached."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
-from trimtab.envs.interface import layers_of
 from trimtab.errors import TrimtabError
 from trimtab.replay.kernels import TERMINATED
 from trimtab.replay.ring import Transitions
@@ -16,13 +17,9 @@ Judge = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """From achieved and desired goals [B, ...] to a value [B]."""
 
 
-def judge_of(env: Any, name: str, goal: np.ndarray) -> Judge | None:
-    """The environment's method with this name, for batches of goals like this one."""
-    layers, inner = layers_of(env), getattr(env, "unwrapped", env)
-    if not any(hasattr(layer, name) for layer in layers) and hasattr(inner, "env_fns"):
-        layers = layers_of(inner.envs[0] if hasattr(inner, "envs") else inner.env_fns[0]())
-    method = next((getattr(layer, name) for layer in layers if hasattr(layer, name)), None)
-    if method is None:
+def judge_of(env: Any, name: str, space: spaces.Space) -> Judge | None:
+    """The environment's method with this name, for batches of goals from this space."""
+    if (method := getattr(env, name, None)) is None:
         return None
 
     def at_once(achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
@@ -30,23 +27,28 @@ def judge_of(env: Any, name: str, goal: np.ndarray) -> Judge | None:
 
     def one_by_one(achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
         try:
-            return np.array([method(*pair, {}) for pair in zip(achieved, desired, strict=True)]).reshape(-1)
+            return np.array(
+                [np.asarray(method(a, d, {})).item() for a, d in zip(achieved, desired, strict=True)]
+            )
         except NotImplementedError:
             raise
         except Exception as error:
             raise TrimtabError(
-                f"{name}(achieved_goal, desired_goal, info) raised {error!r}. Replay keeps no info, so it "
-                "must work from the two goals alone."
+                f"{name}(achieved_goal, desired_goal, info) failed with {error!r}. Replay keeps no info, so "
+                "it must give one number from one pair of goals alone."
             ) from error
 
-    # The convention leaves open whether it takes batches. No axis of a goal has this batch's length.
-    goals = np.stack([goal] * (goal.size + 2))
+    # The convention leaves open whether it takes batches, so try some goals that are met, and some others.
+    (space := copy.deepcopy(space)).seed(0)
+    achieved = np.stack([space.sample() for _ in range(7)])
+    desired = achieved[[0, 1, 2, 4, 5, 6, 3]]
     try:
-        one_by_one(goals[:1], goals[:1])
+        expected = one_by_one(achieved, desired)
     except NotImplementedError:
         return None
     try:
-        return at_once if at_once(goals, goals).shape == (len(goals),) else one_by_one
+        found = at_once(achieved, desired)
+        return at_once if found.shape == expected.shape and np.allclose(found, expected, 1e-4) else one_by_one
     except Exception:
         return one_by_one
 

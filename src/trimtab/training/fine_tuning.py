@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from trimtab.algorithms.registry import algorithm_name
 from trimtab.compute.attributes import load_attributes
@@ -16,6 +17,7 @@ from trimtab.errors import TrimtabError, notify
 from trimtab.kit import Critics, Offline, OffPolicy, Replay, Temperature
 from trimtab.kit.learner import Learner
 from trimtab.policies.distributions import Beta, Bounded, Normal
+from trimtab.policies.layers import BatchRenorm
 from trimtab.policies.policy import CRITIC, Policy, load_weights
 from trimtab.policies.transforms import Statistics
 from trimtab.spaces.batches import space_from_data
@@ -26,6 +28,7 @@ LOG_STD = math.log(0.2)
 WARM_UP_STEPS, WARM_UP_UPDATES = 20_000, 3_000
 # Statistics that moved would change a waiting actor's actions, so they count as this many steps.
 STATISTICS_WEIGHT = 10_000_000
+BATCH_NORMS = (BatchRenorm, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
 def start_from(origin: dict[str, Any], learner: Learner, warm_up: int | None) -> list[int]:
@@ -39,9 +42,13 @@ def start_from(origin: dict[str, Any], learner: Learner, warm_up: int | None) ->
     whole = same and not left and all(was.get(name) == value for name, value in meaning.items())
     if policy.network.value is not None or policy.architecture.discrete != "categorical":
         policy.reward_scale = 1.0 if isinstance(settings, OffPolicy) else stored.get("reward_scale")
+    # A run that does not scale rewards needs values in the environment's units.
     if meaning["scale_rewards"] is False and policy.network.value is not None:
-        for parameter in policy.network.value.parameters():
-            parameter.data.mul_(policy.reward_scale or 1.0)
+        _multiply(policy.network.value, policy.reward_scale)
+        policy.reward_scale = 1.0
+    by_value = "categorical" not in (stored["architecture"]["discrete"], policy.architecture.discrete)
+    if not meaning["scale_rewards"] and by_value and "heads.0.linear" not in left:
+        _multiply(policy.network.heads, stored.get("reward_scale"))
         policy.reward_scale = 1.0
     policy.exploration = learner.exploration(0).get("level")
 
@@ -64,6 +71,11 @@ def start_from(origin: dict[str, Any], learner: Learner, warm_up: int | None) ->
     said = f"but for {', '.join(left)}" if left else "whole"
     notify("; ".join([f"initial_weights is carried over {said}", *remarks]) + ".")
     return [first + still, first + still + 2 * length] if length else [0, 0]
+
+
+def _multiply(layer: nn.Module, factor: float | None) -> None:
+    for parameter in layer.parameters():
+        parameter.data.mul_(factor or 1.0)
 
 
 def _carry_policy(stored: dict[str, Any], policy: Policy, keeps_std: bool) -> tuple[list[str], list[str]]:
@@ -179,8 +191,7 @@ def _carry_parts(stored: Arrays, learner: Learner, same: bool, policy: dict[str,
     load_weights(learner, present | fitting)
     for name, part in critics.items():
         if isinstance(learner.settings, OffPolicy) and f"{name}.layers.0.weight" in fitting:
-            for parameter in part.layers[-1].parameters():
-                parameter.data.mul_(policy.get("reward_scale") or 1.0)
+            _multiply(part.layers[-1], policy.get("reward_scale"))
     copies = {*learner.find(Target), *learner.find(Replay), "target", "target_critics", "target_actor"}
     left = {name.partition(".")[0] for name in stored if name not in fitting} - copies
     words = {
@@ -194,8 +205,13 @@ def _carry_parts(stored: Arrays, learner: Learner, same: bool, policy: dict[str,
 
 def learn_gently(learner: Learner, share: float, rollout: Rollout, start: int, stop: int) -> None:
     """Learn, and keep only this share of the actor's change. So every update stays as it was compiled."""
-    held = [p for name, p in learner.policy.named_parameters() if not name.startswith(CRITIC)]
+    held: list[torch.Tensor] = [
+        p for name, p in learner.policy.named_parameters() if not name.startswith(CRITIC)
+    ]
     held += [p for part in learner.find(Temperature).values() for p in part.parameters()]
+    for name, part in learner.policy.named_modules():  # Running statistics move its actions too.
+        if isinstance(part, BATCH_NORMS) and not name.startswith(CRITIC):
+            held += [buffer for buffer in part.buffers() if buffer.is_floating_point()]
     for first in range(start, stop, stride := learner.stride or stop - start):
         before = [parameter.detach().clone() for parameter in held]
         learner.learn(rollout, first, min(first + stride, stop))
