@@ -22,6 +22,7 @@ from toy_games import FREE, RUNS, Nim, Shifts, column, perfect_nim, run, watched
 import trimtab as tt
 from trimtab import presets
 from trimtab.cli import main
+from trimtab.envs.check import check_task
 from trimtab.experiments import cross_play, sweep
 from trimtab.training.config import RunConfig
 
@@ -138,6 +139,39 @@ def test_opponents_play_their_seats_and_stay_out_of_the_mean(tmp_path):
     )
     table = cross_play({"perfect": perfect_nim, "random": "random"}, Nim, episodes=40)
     assert table["perfect"]["random"].mean_return > 0.7 > -0.7 > table["random"]["perfect"].mean_return
+
+
+def test_a_run_plays_with_fewer_agents_and_its_groups_are_the_sides_for_whoever_meets_it():
+    class Scripted:
+        agents = groups = "its own business"
+
+        def __call__(self, observation):
+            return 0
+
+    with run("team", groups={"x": ["a_0"], "y": ["a_1", "a_2"]}) as trainer:
+        fewer = tt.evaluate(trainer.policy, lambda: Shifts({"a_0": (0, 5), "a_1": (0, 2)}), episodes=1)
+    assert {"return/x", "return/y"} <= fewer.means().keys()
+    table = cross_play({"run": trainer.policy, "script": Scripted()}, Shifts, episodes=2)
+    for report in (table["run"]["script"], table["script"]["run"]):
+        assert [["return/a_1" in row, "return/a_2" in row] for row in report.episodes] == [[0, 0], [1, 1]]
+    with pytest.raises(tt.TrimtabError, match="'a2', which is not one of the agents"):
+        tt.evaluate({"a_0": "random", "a2": "random"}, Shifts, opponents="random")
+
+
+def test_check_tells_a_bad_state_from_a_bad_game_and_sees_a_difference_that_a_reset_hides(monkeypatch):
+    class Faulty(Shifts):
+        resets = 0
+
+        def state(self):
+            return np.zeros(len(self.agents))
+
+        def observe(self, agent):
+            self.resets += not self.t
+            return super().observe(agent) + (self.t == 1) * self.resets
+
+    monkeypatch.setattr("trimtab.envs.check_games.STEPS", 48)
+    verdicts = {topic: verdict for verdict, topic, _ in check_task(tt.Task(Faulty))}
+    assert [verdicts[topic] for topic in ("Steps", "Central critic", "Seeds")] == ["ok", "advice", "fault"]
 
 
 def test_a_central_critic_is_no_part_of_the_deployed_policy(tmp_path):

@@ -220,6 +220,14 @@ class Unequal(Shifts):
         return gym.spaces.Discrete(2 + (agent == "a_2"))
 
 
+class Pairs(Shifts):
+    def action_space(self, agent):
+        return gym.spaces.MultiDiscrete([2, 3], start=[0, 1])
+
+    def reset(self, seed=None, options=None):
+        return super().reset(seed)[0], {agent: {"action_mask": [1, 1, 1, 1, 0]} for agent in self.agents}
+
+
 @pytest.mark.parametrize(
     ("make", "settings", "message"),
     [
@@ -239,6 +247,12 @@ class Unequal(Shifts):
         (spoiled(0, "a_0", np.zeros(3)), {}, r"^Environment 0, at its step 2: a_0: observation has shape"),
         (spoiled(2, "a_1", False), {}, "a_1 left env.agents without being terminated"),
         (Nim, {"opponents": {"player_1": lambda sticks: 2}}, "player_1 chose 2, which is illegal"),
+        (Nim, {"opponents": {"player_1": lambda sticks: 0.5}}, "player_1 chose 0.5, which is illegal"),
+        (Steering, {"opponents": {"a_1": lambda _: [np.nan]}}, "a_1 chose .* action holds nan"),
+        (Pairs, {"opponents": {"a_1": lambda _: [1, 3]}}, r"a_1 chose \[1, 3\].* mask forbids"),
+        (Nim, {"opponents": {"player_1": {"player_0": "random"}}}, "player_1 needs a Policy"),
+        (type("E", (Shifts,), {"action_space": gym.spaces.Discrete(2)}), {}, "action_space must be a method"),
+        (type("E", (Shifts,), {"reset": lambda *_, **__: ({}, None)}), {}, "reset must return two dicts"),
         (Nim, {"opponents": {"player_1": 3}}, "player_1 needs a Policy"),
         (Nim, {"opponents": {"player_1": "random"}, "self_play": True}, "validation_opponent"),
         (Nim, {"algorithm": tt.QMIX()}, "QMIX needs agents that act at once"),

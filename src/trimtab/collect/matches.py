@@ -172,7 +172,7 @@ class MatchWorker(Worker):
                 for seat, view in game.due.items():
                     if seat in fixed:
                         moment = self.spec.seed, "opponent", table.index, table.steps, seat
-                        actions[seat] = fixed[seat].act(view, game.collect(seat), *moment)
+                        actions[seat] = fixed[seat].act(view, *moment)
                     else:
                         group, place = self.places[seat]
                         actions[seat] = chosen[group][i * self.lines[group].width + place]
@@ -195,9 +195,8 @@ class MatchWorker(Worker):
         for seat, view in views.items():
             if seat in self.places:
                 group, place = self.places[seat]
-                self.lines[group].hear(i * self.lines[group].width + place, game, seat, view, leaves)
+                self.lines[group].hear(i * self.lines[group].width + place, view, game.state, leaves)
             elif leaves:
-                game.collect(seat)
                 self.fixed[i][seat].forget()
 
     def _seat_players(self, i: int) -> None:
@@ -224,8 +223,8 @@ class MatchWorker(Worker):
         for key, value in game.log.take().items():
             if isinstance(value, float):
                 self.metrics.log(f"env/{SUCCESS_RATE if key == SUCCESS else key}", value)
-        if rival:
-            self.results.append((rival[1], outcome(game, own)))
+        if rival and (score := outcome(game, own)) is not None:
+            self.results.append((rival[1], score))
 
     def harvest(self, rollout: Any) -> Harvest:
         summaries = {}

@@ -6,15 +6,17 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box
 
+from trimtab.collect.team import Team, group_of
 from trimtab.envs.game import Game, View
 from trimtab.envs.games import Games, reader_of
-from trimtab.envs.interface import Interface, Reader, episode_seed, legal_actions
+from trimtab.envs.interface import Interface, Reader, choices_of, episode_seed, legal_actions
 from trimtab.envs.masks import MASK
 from trimtab.errors import TrimtabError
 from trimtab.policies.policy import Policy
 from trimtab.seeding import stream
+from trimtab.spaces.batches import bounds, first_fault
 from trimtab.spaces.layout import Arrays, Layout
 
 RANDOM = "random"
@@ -47,7 +49,7 @@ class Seated:
     def __init__(self, player: Any, name: str, interface: Interface, deterministic: bool = True) -> None:
         if getattr(player, "__func__", None) is Policy.act:  # Alone, it would never see an episode end.
             player = player.__self__
-        if isinstance(player, Mapping) or hasattr(player, "groups"):
+        if isinstance(player, Team) or (isinstance(player, Mapping) and name in player):
             player = player[name]
         self.player, self.name, self.deterministic = player, name, deterministic
         self.reader = reader_of(interface)
@@ -65,13 +67,15 @@ class Seated:
             with suppress(ValueError):
                 self.wants = {"mask", "rng"} & set(inspect.signature(player).parameters)
         elif player != RANDOM:
-            raise TrimtabError(f'{name} needs a Policy, a function or "random" to play it, not {player!r}.')
+            raise TrimtabError(
+                f'{name} needs a Policy, a function or "random" to play it, not {player!r:.60}.'
+            )
         self.forget()
 
     def forget(self) -> None:
         self.state = self.player.initial_state(1) if isinstance(self.player, Policy) else {}
 
-    def act(self, view: View, reward: float, *stream_name: Any) -> Any:
+    def act(self, view: View, *stream_name: Any) -> Any:
         reader, row, player = self.reader, self.row, self.player
         try:
             write(reader, row, 0, view)
@@ -82,21 +86,37 @@ class Seated:
         if isinstance(player, Policy):
             noise = None if self.deterministic else player.distribution.draw_noise(stream(*stream_name), 1)
             fields = {name: array for name, array in row.items() if name not in reader.objects}
-            actions, self.state = player.act_on_arrays(fields, self.state, [reward], noise)
+            actions, self.state = player.act_on_arrays(fields, self.state, [view.reward], noise)
             return reader.actions.item(actions, 0)
         if not callable(player):
             return reader.actions.item(legal_actions(reader, row, stream(*stream_name)), 0)
-        mask, space = row[MASK][0].copy() if MASK in row else None, reader.actions.space
+        mask = row[MASK][0].copy() if MASK in row else None
         extras = {name: mask if name == "mask" else stream(*stream_name) for name in self.wants}
         action = player(reader.observations.item(row, 0), **extras)
-        if isinstance(space, Discrete):  # Many games would score an impossible move without a word.
-            known = not np.ndim(action) and action in range(space.start, space.start + space.n)
-            if not known or (mask is not None and not mask[int(action) - space.start]):
-                raise TrimtabError(f"The function that plays {self.name} chose {action!r}, which is illegal.")
-        fields = reader.actions.flatten(action)
-        return reader.actions.item(
-            {k: v.astype(reader.actions.leaves[k].dtype)[None] for k, v in fields.items()}, 0
-        )
+        try:
+            return self._legal(action)
+        except TrimtabError as error:
+            chose = f"The function that plays {self.name} chose {action!r:.60}"
+            raise TrimtabError(f"{chose}, which is illegal: {error}") from None
+
+    def _legal(self, action: Any) -> Any:
+        """Many games would score an impossible move without a word."""
+        layout, start = self.reader.actions, 0
+        fields = {name: value[None] for name, value in layout.flatten(action).items()}
+        if fault := first_fault(layout, fields):
+            raise TrimtabError(f"{fault[1]}.")
+        for name, leaf in layout.leaves.items():
+            if MASK in self.row and (sizes := choices_of(leaf.space)):
+                places = (
+                    start
+                    + np.cumsum(sizes)
+                    - sizes
+                    + np.ravel(fields[name] - bounds(leaf.space)[0].astype(int))
+                )
+                if not self.row[MASK][0, places.astype(int)].all():
+                    raise TrimtabError("the action mask forbids it.")
+                start += sum(sizes)
+        return layout.item({k: v.astype(layout.leaves[k].dtype) for k, v in fields.items()}, 0)
 
 
 def sides_of(groups: Mapping[str, list[int]]) -> list[list[int]]:
@@ -116,18 +136,23 @@ def play_games(player: Any, games: Games, plan: Any, cap: int) -> Generator[None
     fixed = {str(k): v for k, v in opponents.items()} if isinstance(opponents, Mapping) else {}
     games.require_known(fixed, "opponents")
     fixed = plan.fixed | fixed
-    held: Any = getattr(player, "agents", player if isinstance(player, Mapping) else names)
+    held: Any = player.agents if isinstance(player, Team) else names
+    if isinstance(player, Mapping):
+        games.require_known(held := player, "The dict of players")
     if not isinstance(opponents, Mapping) and (away := [n for n in names if n not in (*fixed, *held)]):
         fixed, opponents = fixed | dict.fromkeys(away, opponents), {}
     for name in (name for name in names if name not in fixed and name not in held):
         raise TrimtabError(f"Nobody plays {name}. Name a player for it in opponents.")
-    if hasattr(player, "groups"):
-        groups = {k: [names.index(n) for n in held if held[n] == k and n not in fixed] for k in player.groups}
-    else:
-        groups = games.groups(None, fixed)
-    if not (groups := {name: seats for name, seats in groups.items() if seats}):
+    if not (free := [seat for seat, name in enumerate(names) if name not in fixed]):
         raise TrimtabError("Every agent is among the opponents, so none is left to evaluate.")
-    sides = [[seat for seats in groups.values() for seat in seats]]
+    # Only a run knows its own groups. If it meets a lone player, they are the sides for both.
+    team = next((each for each in (player, opponents) if isinstance(each, Team)), None)
+    if team is None:
+        groups = games.groups(None, fixed)
+    else:
+        owners = {seat: group_of(names[seat], team.agents) for seat in free}
+        groups = {group: [seat for seat in free if owners[seat] == group] for group in owners.values()}
+    sides = [free]
     if not isinstance(opponents, Mapping) and len(sides := sides_of(groups)) < 2:
         raise TrimtabError("There is only one side to play. Give opponents as a dict, by agent.")
 
@@ -145,21 +170,17 @@ def play_games(player: Any, games: Games, plan: Any, cap: int) -> Generator[None
                 each.forget()
             while game.due and game.length < cap:
                 moment = plan.seed, "evaluation noise", number, game.length
-                game.step(
-                    {s: table[s].act(view, game.collect(s), *moment, s) for s, view in game.due.items()}
-                )
+                game.step({seat: table[seat].act(view, *moment, seat) for seat, view in game.due.items()})
                 for seat in game.left:
-                    game.collect(seat)
                     table[seat].forget()
                 yield None
         except TrimtabError as error:
             raise TrimtabError(f"Evaluation episode {number}, step {game.length}: {error}") from None
         shown = side if len(sides) > 1 else range(len(names))
-        returns = returns_of(game, side, shown, groups)
-        row = {"episode": number, "length": game.length, "capped": bool(game.due)} | returns
-        row = {key: row[key] for key in ("episode", "return", "length", "capped", *returns)}
-        if not isinstance(opponents, Mapping) or (fixed and len(side) < len(names)):
-            row |= {"won": float(outcome(game, side) == 1), "lost": float(outcome(game, side) == 0)}
+        row = {"episode": number, "return": 0.0, "length": game.length, "capped": bool(game.due)}
+        row |= returns_of(game, side, shown, groups)
+        if (score := outcome(game, side)) is not None:
+            row |= {"won": float(score == 1), "lost": float(score == 0)}
         rows.append(
             row | {f"env/{k}" if k in (*row, "scenario") else k: v for k, v in game.log.take().items()}
         )
@@ -168,16 +189,16 @@ def play_games(player: Any, games: Games, plan: Any, cap: int) -> Generator[None
 
 def returns_of(game: Game, own: list[int], shown: Any, groups: Mapping[str, list[int]]) -> dict[str, float]:
     """The mean over the seats that are our `own`, and the return of each agent and group that is `shown`."""
-    returns = {"return": sum(game.returns[seat] for seat in own) / len(own)}
-    returns |= {f"return/{game.names[seat]}": game.returns[seat] for seat in shown}
+    parts = {"return": own} | {f"return/{game.names[seat]}": [seat] for seat in shown}
     for name, seats in groups.items():
         if len(groups) > 1 and seats[0] in own and name not in game.names:
-            returns[f"return/{name}"] = sum(game.returns[seat] for seat in seats) / len(seats)
-    return returns
+            parts[f"return/{name}"] = seats
+    return {key: mean for key, seats in parts.items() if (mean := game.mean_return(seats)) is not None}
 
 
-def outcome(game: Game, side: list[int]) -> float:
-    """1, ½ or 0, as the side's mean return is above, at or below that of the others."""
-    others = [value for seat, value in enumerate(game.returns) if seat not in side]
-    lead = sum(game.returns[seat] for seat in side) / len(side) - sum(others) / len(others)
-    return 0.5 if abs(lead) < 1e-9 else float(lead > 0)
+def outcome(game: Game, side: list[int]) -> float | None:
+    """1, ½ or 0, as the side's mean return is above, at or below that of the others; None with no contest."""
+    ours, theirs = game.mean_return(side), game.mean_return(set(range(len(game.names))) - set(side))
+    if ours is None or theirs is None:
+        return None
+    return 0.5 if abs(ours - theirs) < 1e-9 else float(ours > theirs)

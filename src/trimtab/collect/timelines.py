@@ -12,7 +12,7 @@ import numpy as np
 from trimtab.collect.actor import Actor, blank_rollout
 from trimtab.collect.players import write
 from trimtab.data.rollout import Rollout
-from trimtab.envs.game import Game, View
+from trimtab.envs.game import View
 from trimtab.envs.games import reader_of
 from trimtab.envs.interface import Interface, all_finite
 from trimtab.envs.masks import MASK
@@ -125,11 +125,10 @@ class Timelines:
             return {column: self.policy.actions.item(held.actions, (0, column)) for column in due.tolist()}
         return held.actions["action"][0].tolist()
 
-    def hear(self, column: int, game: Game, seat: int, view: View, leaves: bool) -> None:
+    def hear(self, column: int, view: View, state: Any, leaves: bool) -> None:
         """The column's agent is due, or leaves. `settle` follows, once all games have stepped."""
         arrays = self.last_raw if leaves else self.raw
         if leaves and not self.open[column]:  # It never moved.
-            game.collect(seat)
             return
         try:
             if view.observation is None:  # Nothing is learnt from what follows termination.
@@ -140,12 +139,12 @@ class Timelines:
         except TrimtabError as error:
             self.fail(column, error)
         if self.central:
-            arrays[self.central][column, : -self.width] = game.state
+            arrays[self.central][column, : -self.width] = state
         if leaves:
-            self._left.append((column, game.collect(seat), view.terminated, self.player[column] == LEARNER))
+            self._left.append((column, view.reward, view.terminated, self.player[column] == LEARNER))
             self.open[column] = False
-        else:  # What it was paid before its first move counts for that move.
-            self._arrived.append((column, game.collect(seat) if self.open[column] else 0.0))
+        else:
+            self._arrived.append((column, view.reward))
 
     def settle(self, tick: int | None) -> None:
         """Turn the moves that have closed into rows."""

@@ -45,7 +45,20 @@ def check_games(games: Games) -> Iterator[Finding]:
             table.step(actions) if actions else table.next_episode()
         return (time.perf_counter() - began) / len(tables)
 
-    with closing(Table(task, 0, 0, 1, central=True)) as table, closing(Table(task, 0, 0, 1, True)) as twin:
+    def central_critic() -> Finding:
+        """A fault here is none for a run without one."""
+        with closing(Table(task, 0, 0, 1, central=True)) as table:
+            table.game.warns = False
+            try:
+                table.next_episode()
+                for _ in range(steps):
+                    play(table)
+            except Exception as error:
+                return "advice", "Central critic", f"Neither one nor QMIX can be used: {error}"
+            seen = "state()" if table.game.has_state else "all observations, as there is no state()"
+            return "ok", "Central critic", f"It would see {seen}: {table.game.state.size:,} numbers."
+
+    with closing(Table(task, 0, 0, 1, False)) as table, closing(Table(task, 0, 0, 1, False)) as twin:
         twin.game.warns = False
         table.next_episode()
         seconds, deadline = 0.0, time.perf_counter() + SECONDS
@@ -57,22 +70,24 @@ def check_games(games: Games) -> Iterator[Finding]:
             mask = f", masked from {source}" if (source := games.seats[seats[0]].mask_source) else ""
             members = ", ".join(names[seat] for seat in seats)
             yield "ok", f"Group {group}", f"{members}: {games.seats[seats[0]].action_space}{mask}."
-        seen = "state()" if table.game.has_state else "all observations, as there is no state()"
-        yield "ok", "Central critic", f"It would see {seen}: {table.game.state.size:,} numbers."
         yield "ok", "Speed", f"{table.steps / seconds:,.0f} steps a second."
         if returns:
             means = ", ".join(f"{n} {mean:.4g}" for n, mean in zip(names, np.mean(returns, 0), strict=True))
             yield "ok", "Episodes", f"{len(returns):,} ended, with mean returns {means}."
         else:
             yield "advice", "Episodes", "None ended. If none ever does, no return is reported."
+        steps = min(table.steps // 4, 200)
+        yield central_critic()
         reason = twin.load_state_dict(table.state_dict())
-        try:
-            for _ in range(0 if reason else min(table.steps // 4, 200)):
-                play(table, twin)
-            same = table.shown() == twin.shown()
+        same = not reason
+        try:  # They are compared at each step, as a reset may bring them together again.
+            for _ in range(steps):
+                if same:
+                    play(table, twin)
+                    same = table.shown() == twin.shown()
         except Exception:  # Once it strays, the other's action may well be illegal.
             same = False
-        if reason or not same:
+        if not same:
             why = reason or "some state outlives an episode, or does not come from the seed"
             yield "fault" if task.replayable else "advice", "Seeds", f"A resume is not bit for bit: {why}."
         else:

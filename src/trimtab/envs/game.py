@@ -1,7 +1,8 @@
 """One PettingZoo environment, parallel or turn-based, as a series of turns. PettingZoo is never imported."""
 
+import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -23,18 +24,23 @@ class View(NamedTuple):
     observation: Any
     info: Mapping[str, Any]
     terminated: bool = False
+    reward: float = 0.0
+    """That of the move which led here. What is paid before an agent's first move counts for that move."""
 
 
 class Game:
     """Agents go by their seat: their place in `possible_agents`. So the order of dicts is of no account.
 
     After `reset` or `step`, `due` has the seats that must act, and `left` those whose episode has just
-    ended. `paid` is what each seat has earned since it last acted, and `returns` since the reset.
+    ended. `paid` is what each seat has earned and no view has shown, and `returns` all since the reset.
     """
 
     def __init__(self, env: Any, info_keys: tuple[str, ...] = (), central: bool = False) -> None:
         if not getattr(env, "possible_agents", None):
             raise TrimtabError("The environment needs possible_agents: a list of all that may ever play.")
+        for name in ("observation_space", "action_space"):
+            if not callable(getattr(env, name, None)):
+                raise TrimtabError(f"With several agents, {name} must be a method that takes an agent.")
         self.env, self.info_keys, self.central = env, info_keys, central
         self.agents = list(env.possible_agents)
         self.names = [str(agent) for agent in self.agents]
@@ -59,7 +65,7 @@ class Game:
         self.gone: set[int] = set()
         if self.turns:
             self._next_turn()
-        elif isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], Mapping):
+        elif isinstance(result, tuple) and len(result) == 2 and all(map(_is_mapping, result)):
             self._next_round(result[0], {}, {}, result[1])
         else:
             raise TrimtabError("A parallel environment's reset must return two dicts: observations, infos.")
@@ -99,7 +105,7 @@ class Game:
             if not math.isfinite(reward):
                 raise TrimtabError(f"The reward of {agent} is {reward}.")
             self.returns[seat] += reward
-            if seat not in self.gone:
+            if seat not in self.gone or (self.turns and agent in self.env.agents):  # It may be back.
                 self.paid[seat] += reward
             elif reward:
                 self._warn(
@@ -147,7 +153,10 @@ class Game:
                     f"{self.names[seat]} is done, but step(None) did not take it out of env.agents. For "
                     "such an agent, step must return self._was_dead_step(action)."
                 )
-            self._leave(seat, View(observation, info or {}, bool(terminated)))
+            # The next agent's observation and mask may be written into the same arrays.
+            info = {k: copy.deepcopy(v) if k == "action_mask" else v for k, v in (info or {}).items()}
+            self._leave(seat, View(copy.deepcopy(observation), info, bool(terminated)))
+            self._at_move[seat] = self.returns[seat]
             env.step(None)
         for seat in (seat for seat in self.playing if self.agents[seat] not in env.agents):
             raise TrimtabError(
@@ -158,7 +167,7 @@ class Game:
     def _ask(self, seat: int, view: View) -> None:
         if view.observation is None:
             raise TrimtabError(f"{self.names[seat]} must act, but has no observation.")
-        self.due[seat] = view
+        self.due[seat] = self._with_reward(seat, view) if seat in self.playing else view
         self.playing.add(seat)
         self.gone.discard(seat)
         if view.info:
@@ -167,7 +176,7 @@ class Game:
     def _leave(self, seat: int, view: View) -> None:
         if view.observation is None and not view.terminated:
             raise TrimtabError(f"{self.names[seat]} is truncated, but has no last observation.")
-        self.left[seat] = view
+        self.left[seat] = self._with_reward(seat, view)
         self.playing.discard(seat)
         self.gone.add(seat)
         self._note(view.info)
@@ -177,10 +186,14 @@ class Game:
         self.log.add(info.get("log"))
         self.log.note(info, self.info_keys)
 
-    def collect(self, seat: int) -> float:
-        """Take what the seat has been paid."""
+    def _with_reward(self, seat: int, view: View) -> View:
         reward, self.paid[seat] = self.paid[seat], 0.0
-        return reward
+        return View(view.observation, view.info, view.terminated, reward)
+
+    def mean_return(self, seats: Iterable[int]) -> float | None:
+        """Over those of them that took part in this episode; None if none did."""
+        returns = [self.returns[s] for s in seats if s in self.playing or s in self.gone or self.returns[s]]
+        return sum(returns) / len(returns) if returns else None
 
     def _look(self, observations: Mapping[Any, Any] | None) -> None:
         if not self.central:
@@ -203,7 +216,7 @@ class Game:
     def _all_seen(self, observations: Mapping[Any, Any] | None) -> list[np.ndarray]:
         self._layouts = self._layouts or [Layout(self.env.observation_space(a)) for a in self.agents]
         if observations is None:
-            observations = {agent: self.env.observe(agent) for agent in self.env.agents}
+            observations = {agent: copy.deepcopy(self.env.observe(agent)) for agent in self.env.agents}
         return [part for seat in range(len(self.agents)) for part in self._seen(seat, observations)]
 
     def _seen(self, seat: int, observations: Mapping[Any, Any]) -> list[np.ndarray]:
