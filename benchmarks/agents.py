@@ -83,12 +83,14 @@ def returns(arguments):
         for seed in arguments.seeds or range(seeds):
             config = RunConfig.from_dict(override(settings, {"seed": seed} | assignments(arguments.set)))
             with tt.Trainer.from_config(config, progress=False) as trainer:
-                began = time.process_time()
-                trainer.fit(steps)
-                run = {"row": name, "seed": seed, "steps": trainer.steps}
-                run["cpu_seconds"] = round(time.process_time() - began)
-                results.append(judge(trainer))
-            print(json.dumps(run | results[-1]), flush=True)
+                seconds = 0.0
+                for point in range(1, arguments.curve + 1):
+                    began = time.process_time()
+                    trainer.fit(steps * point // arguments.curve)
+                    seconds += time.process_time() - began
+                    run = {"row": name, "seed": seed, "steps": trainer.steps, "cpu_seconds": round(seconds)}
+                    print(json.dumps(run | (result := judge(trainer))), flush=True)
+            results.append(result)
         for key, (low, high) in zip(results[0], floors, strict=True):
             mean = statistics.fmean(result[key] for result in results)
             print(
@@ -148,6 +150,7 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, nargs="+")
     parser.add_argument("--steps", type=int)
     parser.add_argument("--set", action="append", metavar="KEY=VALUE")
+    parser.add_argument("--curve", type=int, default=1, metavar="N", help="judge at N points of each run")
     parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
     {"returns": returns, "speed": speed}[arguments.what](arguments)
