@@ -33,14 +33,12 @@ def falling(start, steps):
 FORAGING = {"env": "games:Foraging", "steps": 5_000_000, "num_envs": 32}
 FORAGING["algorithm"] = {"name": "mappo", "learning_rate": falling(1e-3, 5_000_000), "hidden": [128, 128]}
 FORAGING["algorithm"] |= {"minibatch_size": 1024, "epochs": 4, "entropy_coef": 0.003, "activation": "relu"}
-KUHN = {"env": "games:Kuhn", "steps": 2_000_000, "num_envs": 32, "self_play": True, "validate_every": 100}
-KUHN["algorithm"] = {
-    "name": "ppo",
-    "learning_rate": falling(1e-3, 2_000_000),
-    "gamma": 1.0,
-    "gae_lambda": 1.0,
-}
-KUHN["algorithm"] |= {"rollout_steps": 32, "minibatch_size": 512, "epochs": 2, "entropy_coef": 0.1}
+# Policies circle round a mixed equilibrium, unless they move slowly and entropy draws them inwards.
+KUHN = {"env": "games:Kuhn", "steps": 1_000_000, "num_envs": 32, "self_play": True, "validate_every": 100}
+KUHN["self_play_every"] = 2
+KUHN["algorithm"] = {"name": "ppo", "learning_rate": falling(5e-3, 1_000_000), "hidden": [], "gamma": 1.0}
+KUHN["algorithm"] |= {"gae_lambda": 1.0, "rollout_steps": 32, "minibatch_size": 512, "epochs": 1}
+KUHN["algorithm"]["entropy_coef"] = falling(0.3, 700_000) | {"end": 0.1}
 
 
 def mean_return(trainer):

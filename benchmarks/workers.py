@@ -121,7 +121,7 @@ def measure_costs(trainer, repeats):
         rollouts += 1
         harvests = supervisor.collect([Request(steps, trainer.iteration + rollouts, {})])
         Rollout.side_by_side([harvest.rollout for harvest in harvests])
-        trainer._training.source._absorb(harvests)
+        trainer._training.source._absorb(trainer._training.source._pooled(harvests))
     return sizes | {
         "steps": harvests[0].rollout.rewards.size,
         "collect": (time.perf_counter() - began) / rollouts,

@@ -11,7 +11,18 @@ import trimtab
 
 SOURCE = Path(trimtab.__file__).parent
 LAYERS = [
-    *("errors", "seeding", "settings", "migrations", "storage", "text", "waiting", "functional", "spaces"),
+    *(
+        "errors",
+        "seeding",
+        "settings",
+        "migrations",
+        "storage",
+        "text",
+        "waiting",
+        "peers",
+        "functional",
+        "spaces",
+    ),
     *("compute", "metrics", "data", "envs", "policies", "replay", "collect", "remote", "presets", "kit"),
     *("algorithms", "training", "experiments", "execution", "cli"),
 ]
@@ -33,7 +44,7 @@ PUBLIC = {
         OnPolicy OffPolicy Offline PolicyGradient WithCritic MaximumEntropy Scheduled Fraction Context
         Rollout Batch Network Part Replay Rollouts Backlog Critics Target Temperature notify
         Activation BatchedLinear WithMemory batch_statistics quantile_loss
-        td_error clipped_surrogate expectile_loss standardized
+        td_error clipped_surrogate expectile_loss standardized averaged
     """,
     "trimtab.metrics": "ConsoleWriter CsvWriter JsonLinesWriter Metrics TensorBoardWriter Writer",
     "trimtab.replay": "Prioritized ReplayBuffer Slices Uniform WithoutReplacement",

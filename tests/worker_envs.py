@@ -36,6 +36,10 @@ class Troubled(gym.Wrapper):
         *result, _ = super().step(action)
         return *result, {"log": {"pushes": (int(action), "sum"), "position": float(result[0][0])}}
 
+    @property
+    def process(self):
+        return os.getpid()
+
     def die(self):
         os.kill(os.getpid(), signal.SIGKILL)
 

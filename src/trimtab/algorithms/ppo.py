@@ -64,7 +64,7 @@ class PPOLearner(Learner):
         """Update on each epoch's minibatches, and return the mean KL of the last epoch that was run."""
         for minibatches in epochs if self.settings.target_kl else [torch.cat(epochs)]:
             self.record(results := self.step.over(batch, rows=minibatches))
-            kl = results["train/kl"][-len(epochs[0]) :].mean()
+            kl = kit.averaged(results["train/kl"][-len(epochs[0]) :].mean())
             if self.settings.target_kl is not None and kl > self.settings.target_kl:
                 break
         return kl

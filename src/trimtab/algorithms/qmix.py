@@ -140,7 +140,7 @@ class QMIXLearner(Learner):
         self.replay.extend(blank, by_team, blank, blank)
 
         first = max(settings.learning_starts, self.games * self.length)
-        before, self.steps = self.steps, self.steps + blank.size
+        before, self.steps = self.steps, self.steps + rollout.steps_in(start, stop)
         made, due = (int(max(n - first, 0) * settings.updates_per_step + 1e-6) for n in (before, self.steps))
         self.floats.move_to(self.steps)
         for _ in range(made, due if len(self.replay) >= self.games * self.length else made):

@@ -64,6 +64,7 @@ def train(
     ] = None,
     num_envs: Annotated[int | None, Option(help="Environments in all.")] = None,
     workers: Annotated[int | None, Option(help="Collectors that share the environments.")] = None,
+    learners: Annotated[int | None, Option(help="Processes that learn together.")] = None,
     backend: Backend = None,
     compile: Compile = None,
     env_arg: EnvArgs = None,
@@ -92,6 +93,7 @@ def train(
         "seed": seed,
         "num_envs": num_envs,
         "workers": workers,
+        "learners": learners,
     }
     flags |= {"backend": backend, "compile": compile, "dataset": dataset, "info_keys": info_key or None}
     flags |= {"wrappers": [parse_value(text) for text in wrapper] if wrapper else None}

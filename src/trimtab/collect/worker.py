@@ -35,6 +35,8 @@ class WorkerSpec:
     seed: int
     num_envs: int
     workers: int
+    indices: range
+    """Of those workers that serve this learner."""
     threads: int
     make_actor: ActorFactory
     exploration: Exploration
@@ -72,6 +74,7 @@ class Harvest:
     metrics: Any
     episodes: int
     """How many ended, by the environment's own count."""
+    steps: int = 0
     lag: int = 0
     """How many iterations ago the policy that acted was the driver's."""
     fresh: dict[int, str] = field(default_factory=dict)
@@ -117,7 +120,8 @@ class Worker:
                     if name in self.policy.transforms.stored_spaces
                 }
                 summaries = summarize(self.policy, seen, self.device)
-        return Harvest(rollout, summaries, self.collector.metrics.drain(), self.collector.episodes)
+        metrics, steps = self.collector.metrics.drain(), int(rollout.valid.sum())
+        return Harvest(rollout, summaries, metrics, self.collector.episodes, steps)
 
     def evaluate(self, plan: Plan) -> list[dict[str, Any]]:
         with torch_scope(plan.seed, self.spec.threads, self.policy.device):
@@ -189,7 +193,9 @@ class InlineWorkers:
     """Workers that take turns in the driver's process, and share its policy."""
 
     def __init__(self, spec: WorkerSpec, policy: Policy, compute: Compute, first: Envs) -> None:
-        self.workers = [spec.worker(i, policy, compute, None if i else first) for i in range(spec.workers)]
+        self.workers = [
+            spec.worker(index, policy, compute, None if i else first) for i, index in enumerate(spec.indices)
+        ]
         # By request number: the workers' states before it, and their harvests.
         self._ahead: dict[int, tuple[list[Any], list[Harvest]]] = {}
 

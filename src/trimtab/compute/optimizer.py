@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from trimtab.errors import TrimtabError
+from trimtab.peers import averaged, present
 
 Named = Iterable[tuple[str, nn.Parameter]]
 # BLAS picks its kernels, and so the order of its sums, by alignment. With this one, a parameter
@@ -135,7 +136,7 @@ class Adam(nn.Module):
             )
 
     def step(self, loss: Tensor, learning_rate: Tensor | None = None) -> Tensor:
-        """Descend the gradient of `loss`, and return its norm before clipping.
+        """Descend the gradient of `loss`, averaged over the learners, and return its norm before clipping.
 
         A non-finite loss or gradient changes nothing but `faults`.
         """
@@ -146,9 +147,11 @@ class Adam(nn.Module):
             gradients = torch.autograd.grad(loss, self.trained, allow_unused=True)
         before = self.weights if self.witnessed is None else self.weights.clone()
         with torch.no_grad():
-            norm = self._descend(
-                self._flatten(gradients), loss, self.rates[""] if learning_rate is None else learning_rate
-            )
+            gradient = self._flatten(gradients)
+            if present().count > 1:  # So that one learner's faulty loss is a fault for all.
+                gradient[:1] += 0 * loss.reshape(())
+                gradient = averaged(gradient)
+            norm = self._descend(gradient, loss, self.rates[""] if learning_rate is None else learning_rate)
         if self.witnessed is not None:
             self.witnessed.append(Witnessed([g is not None for g in gradients], self.weights != before))
         return norm

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from trimtab.compute.attributes import held_by, is_record
 from trimtab.compute.optimizer import Adam
 from trimtab.compute.scope import forked_generators
+from trimtab.peers import Peers, among, present
 
 _CONTAINERS = (list, dict, set, deque, np.ndarray)
 
@@ -32,6 +33,7 @@ def tensors_of(module: nn.Module) -> dict[str, Tensor]:
 @contextmanager
 def undone(module: nn.Module) -> Iterator[list[str]]:
     """Restore the module's tensors and Python attributes, and all global generators, on leaving.
+    Meanwhile nothing is sent to other learners.
 
     The list that is yielded then names the Python state that had changed, which a trace would freeze.
     """
@@ -43,7 +45,7 @@ def undone(module: nn.Module) -> Iterator[list[str]]:
     device = values[0][0].device if values else torch.device("cpu")
     changed: list[str] = []
     try:
-        with forked_generators(device):
+        with forked_generators(device), among(Peers(count=present().count)):
             yield changed
     finally:
         for prefix, part, saved in attributes:

@@ -16,6 +16,7 @@ from trimtab.compute.scope import give_back_memory, in_step
 from trimtab.compute.state import tensors_of, undone
 from trimtab.compute.watch import Watch
 from trimtab.errors import TrimtabError, notify
+from trimtab.peers import present
 from trimtab.waiting import waiting
 
 Mode = Literal["auto", "on", "off"]
@@ -47,8 +48,10 @@ class Compute:
 
     def allows_fused(self, name: str) -> bool:
         """Kernels serve where there is no compiler, and in the runs that began with them."""
-        return self.mode != "off" and (
-            self.paths[name] == "fused" if name in self.paths else not has_compiler()
+        return (
+            self.mode != "off"
+            and present().count == 1
+            and (self.paths[name] == "fused" if name in self.paths else not has_compiler())
         )
 
     def fall_back(self, name: str, reason: str) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from trimtab.errors import TrimtabError, did_you_mean
+from trimtab.peers import averaged, present
 
 
 class Batch(dict[str, Tensor]):
@@ -56,7 +57,7 @@ class Batch(dict[str, Tensor]):
 
     def mean(self, values: Tensor) -> Tensor:
         """Of values [B] or [critics, B]. It corrects for priorities, and skips padding and reset steps."""
-        if "valid" in self:  # Its weights sum to 1.
+        if "valid" in self:  # Its weights sum to 1, in the mean over learners.
             return self.weight.dot(values if values.ndim == 1 else values.mean(0))
         return (self.weight * values).mean()
 
@@ -66,7 +67,7 @@ class Batch(dict[str, Tensor]):
         picked = rows.clamp(min=0)
         batch = Batch({k: _rows(v, picked) if v.ndim else v for k, v in self.items() if k != "rows"})
         counted = (batch.valid & (rows >= 0)).float()
-        weight = counted / counted.sum().clamp(min=1)
+        weight = counted / averaged(counted.sum()).clamp(min=1 / present().count)
         return batch.replace(weight=weight, ended=batch.ended.view_as(self["rows"]))
 
 

@@ -29,8 +29,15 @@ class Rollout:
     truncated: np.ndarray
     valid: np.ndarray
     """False at the reset steps of a next-step-autoreset VectorEnv, which count as terminated."""
-    worth: float = dataclasses.field(default=1, kw_only=True)
-    """How many of the run's steps a valid entry stands for: in a game, several agents share one."""
+    steps: int | None = dataclasses.field(default=None, kw_only=True)
+    """How many of the run's steps it stands for, if not one for each valid entry: in a game several agents
+    share a step, and other learners have rollouts of their own."""
+
+    def steps_in(self, start: int, stop: int) -> int:
+        """How far these rows take the run."""
+        if self.steps is None:
+            return int(self.valid[start:stop].sum())
+        return self.steps * stop // len(self.valid) - self.steps * start // len(self.valid)
 
     @property
     def ended(self) -> np.ndarray:
@@ -52,7 +59,7 @@ class Rollout:
         joined: dict[str, Any] = {}
         for field in dataclasses.fields(Rollout):
             values = [getattr(part, field.name) for part in parts]
-            if field.name == "worth":
+            if field.name == "steps":
                 continue
             if isinstance(values[0], dict):
                 joined[field.name] = {k: np.concatenate([value[k] for value in values], 1) for k in values[0]}

@@ -133,7 +133,7 @@ class Plan:
         first = self.config(next(iter(self.settings.values()))[0] if self.settings else {})
         seeds = range(first.seed, first.seed + sweep.seeds) if isinstance(sweep.seeds, int) else sweep.seeds
         self.seeds = [first.replace(seed=seed).seed for seed in seeds]
-        self.cores_per_run = first.workers * first.threads
+        self.cores_per_run = first.workers * first.learners * first.threads
         # A module that is loaded here travels to the workers, and a misspelt one is refused now.
         if isinstance(first.env, str):
             imported(first.env)

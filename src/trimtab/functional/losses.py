@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from trimtab.peers import averaged, present
+
 
 def td_error(values: Tensor, reward: Tensor, discount: Tensor, next_values: Tensor) -> Tensor:
     """values - (reward + discount × next_values), for values [B] or [critics, B]. The target is fixed."""
@@ -35,6 +37,6 @@ def quantile_loss(quantiles: Tensor, targets: Tensor) -> Tensor:
 
 def standardized(values: Tensor, weight: Tensor) -> Tensor:
     """Values [B] with zero mean and unit variance under weights that sum to 1. A lone one is unchanged."""
-    centred = values - torch.dot(weight, values)
-    scaled = centred / (torch.dot(weight, centred * centred).sqrt() + 1e-8)
-    return torch.where(weight.max() < 1, scaled, values)
+    centred = values - averaged(torch.dot(weight, values))
+    scaled = centred / (averaged(torch.dot(weight, centred * centred)).sqrt() + 1e-8)
+    return torch.where(weight.max() < present().count, scaled, values)

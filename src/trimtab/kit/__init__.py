@@ -21,6 +21,7 @@ from trimtab.kit.settings import (
     WithMemory,
 )
 from trimtab.kit.temperature import Temperature
+from trimtab.peers import averaged
 from trimtab.policies.architecture import Activation, Network
 from trimtab.policies.critics import BatchedLinear, Critics
 from trimtab.policies.layers import batch_statistics
@@ -48,6 +49,7 @@ __all__ = [
     "Temperature",
     "WithCritic",
     "WithMemory",
+    "averaged",
     "batch_statistics",
     "clipped_surrogate",
     "expectile_loss",

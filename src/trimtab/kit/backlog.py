@@ -10,6 +10,7 @@ from trimtab.data.batch import Batch
 from trimtab.data.rollout import Rollout
 from trimtab.kit.learner import Part
 from trimtab.kit.rollouts import Rollouts
+from trimtab.peers import gathered
 from trimtab.spaces.layout import Arrays
 
 
@@ -59,7 +60,7 @@ class Backlog(Part):
             for arrays in (self.inputs, self.held)
         )
         self.used = used - used.min()
-        return self._table(inputs, columns) if columns["valid"].any() else None
+        return self._table(inputs, columns) if any(gathered(columns["valid"].any())) else None
 
     def episodes_cut(self, envs: Sequence[int]) -> None:
         if self.held:

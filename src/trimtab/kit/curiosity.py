@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from trimtab.compute.step import Tensors
 from trimtab.data.batch import Batch
 from trimtab.kit.learner import Learner, Part
+from trimtab.peers import averaged
 from trimtab.policies.architecture import Architecture
 from trimtab.policies.networks import Features
 
@@ -25,8 +26,8 @@ class Whitening(nn.Module):
 
     def forward(self, x: Tensor, weight: Tensor, rate: Tensor) -> Tensor:
         weight = weight.view(-1, *(1,) * self.mean.ndim)
-        mean = (weight * x).sum(0)
-        variance = (weight * (x - mean).square()).sum(0) + (1 - rate) * (mean - self.mean).square()
+        mean = averaged((weight * x).sum(0))
+        variance = averaged((weight * (x - mean).square()).sum(0)) + (1 - rate) * (mean - self.mean).square()
         self.mean.lerp_(mean, rate)
         self.variance.lerp_(variance, rate)
         return ((x - self.mean) * (self.variance + 1e-6).rsqrt()).clamp(-5, 5)
@@ -63,14 +64,14 @@ class Curiosity(Part):
     def update(self, batch: Batch) -> Tensors:
         """The bonus for each of `batch.inputs`, from which the predictor then learns."""
         with torch.no_grad():
-            fields, total = self.learner.policy.transforms(batch.inputs), batch.weight.sum()
+            fields, total = self.learner.policy.transforms(batch.inputs), averaged(batch.weight.sum())
             weight = batch.weight / total.clamp(min=1e-8)
             rate = (total > 0) / self.batches.add_(total > 0).clamp(min=1).float()
             pairs = zip(self.names, self.whitenings, strict=True)
             fields = {name: whiten(fields[name].float(), weight, rate) for name, whiten in pairs}
         errors = (self.predictor(fields) - self.random(fields)).square().mean(-1)
         self.adam.step(loss := weight.dot(errors))
-        self.mean_error.lerp_(loss.detach(), rate)
+        self.mean_error.lerp_(averaged(loss.detach()), rate)
         bonus = self.learner.floats.curiosity * errors.detach() / (self.mean_error + 1e-12)
         return {"bonus": bonus, "loss/curiosity": loss, "train/curiosity_bonus": weight.dot(bonus)}
 

@@ -131,10 +131,12 @@ class Replay(Part):
                 learner.steps += 1
             return
         made = self._updates_due()
-        vars(learner)["steps"] += rollout.worth * self.store.add(  # A Module's own __setattr__ is slow.
+        added = self.store.add(
             rollout.inputs, rollout.finals, {"sample": rollout.samples}, rollout.rewards,
             rollout.terminated, rollout.truncated, rollout.valid, start, stop,
         )  # fmt: skip
+        # A Module's own __setattr__ is slow.
+        vars(learner)["steps"] += added if rollout.steps is None else rollout.steps_in(start, stop)
         learner.floats.move_to(learner.steps)
         for number in range(made + 1, self._updates_due() + 1):
             yield number, self.sample()

@@ -15,6 +15,7 @@ from trimtab.functional.jit import kernel
 from trimtab.functional.moments import Moments, running_returns
 from trimtab.kit.curiosity import Curiosity
 from trimtab.kit.learner import Learner, Part
+from trimtab.peers import gathered
 from trimtab.policies.policy import MEMORY
 from trimtab.policies.transforms import Statistics
 from trimtab.spaces.layout import Arrays
@@ -77,7 +78,9 @@ class Rollouts(Part):
         carry = self.discounted.cpu().numpy()
         returns = running_returns(rewards, rollout.ended, carry, self.learner.settings.gamma)
         self.discounted.copy_(torch.from_numpy(carry))
-        moments = self.returns.add(Moments.of(returns[rollout.valid]))
+        moments = self.returns.add(
+            functools.reduce(Moments.merge, gathered(Moments.of(returns[rollout.valid])))
+        )
         # Returns that have never varied have no spread to go by, so their size stands in for it.
         scale = max(float(moments.variance) ** 0.5, 0.01 * abs(float(moments.mean)), 1e-8)
         self.learner.policy.reward_scale = scale

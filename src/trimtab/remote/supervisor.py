@@ -80,10 +80,10 @@ class Supervisor:
         self._evaluations = itertools.count()
         self._collecting: dict[int, tuple[int, list[Call]]] = {}
         # As of the last rollout handed over. A worker that collects ahead has a later state of its own.
-        self._states: list[bytes | None] = [None] * spec.workers
+        self._states: list[bytes | None] = [None] * len(spec.indices)
         self.remotes: list[Remote] = []
         self._finalizer = weakref.finalize(self, _close, self.remotes)
-        for index in range(spec.workers):
+        for index in range(len(spec.indices)):
             self.remotes.append(Remote(index, launch()))
 
     def collect(self, requests: Sequence[Request]) -> list[Harvest]:
@@ -154,7 +154,7 @@ class Supervisor:
         self._wait([remote.send(self._start_call(remote)) for remote in self.remotes])
 
     def _start_call(self, remote: Remote) -> Call:
-        own = remote.index, self.compute.mode, self.compute.paths, remote.state
+        own = self.spec.indices[remote.index], self.compute.mode, self.compute.paths, remote.state
         return Call("start", self._run, pickle.dumps(own))
 
     def _wait(self, calls: list[Call], remotes: list[Remote] | None = None) -> list[Reply]:

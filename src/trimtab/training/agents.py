@@ -23,6 +23,7 @@ from trimtab.kit.learner import Learner
 from trimtab.kit.saving import LearnerState
 from trimtab.kit.settings import Algorithm
 from trimtab.metrics.metrics import Metrics
+from trimtab.peers import gathered
 from trimtab.seeding import derive_seed, stream
 from trimtab.training.changing import build
 from trimtab.training.config import RunConfig
@@ -34,7 +35,7 @@ from trimtab.training.sources import WARM_UP_STEPS, Acting, Rows
 ELO_SCALE, ELO_STEP = 400, 8
 
 
-class Learners(nn.Module):
+class TeamLearner(nn.Module):
     """`groups` has each group's own learner."""
 
     def __init__(self, config: RunConfig, games: Games, context: Context) -> None:
@@ -109,14 +110,12 @@ class Learners(nn.Module):
         """The rollouts hold what happened between these two counts of the run's steps."""
         for name, rollout in rollouts.items():
             learner, rows = self.groups[name], len(rollout.rewards)
-            if moves := int(rollout.valid.sum()):
-                rollout.worth = (after - learner.steps) / moves if self.gaps == "skip" else 1
+            if any(gathered(rollout.valid.any())):
+                rollout.steps = after - learner.steps
                 if share == 1:
                     learner.learn(rollout, 0, rows)
                 else:
                     learn_gently(learner, share, rollout, 0, rows)
-                if self.gaps == "skip":
-                    vars(learner)["steps"] = after  # Free of rounding.
 
     def end(self) -> None:
         for name, learner in self.groups.items():
@@ -145,7 +144,7 @@ class Learners(nn.Module):
     # It is its own `LearnerState` too.
 
     @property
-    def learner(self) -> "Learners":
+    def learner(self) -> "TeamLearner":
         return self
 
     def require_whole(self) -> None:
@@ -167,7 +166,7 @@ class Playing(Acting):
 
     learner: Any
 
-    def __init__(self, learner: Learners, config: RunConfig, games: Games) -> None:
+    def __init__(self, learner: TeamLearner, config: RunConfig, games: Games) -> None:
         self.games, self.team = games, learner.policy
         self.opponents = {name: as_player(player) for name, player in (config.opponents or {}).items()}
         self.rival = as_player(config.validation_opponent or RANDOM) if config.self_play else None
@@ -199,7 +198,7 @@ class Playing(Acting):
             self.team.remember(0, 0)
         if any(policy.transforms.stateful for policy in self.team.groups.values()):
             request = Request(min(WARM_UP_STEPS, self.rollout_steps), 0, self._exploration(0))
-            self._absorb(self._collect([request]))
+            self._absorb(self._pooled(self._collect([request])))
 
     def iteration(self, number: int) -> Rows:
         learner, request = self.learner, Request(self.rollout_steps, number, self._exploration(self.steps))
@@ -209,15 +208,15 @@ class Playing(Acting):
             for self.rollouts, before, after in worker.rows(request, learner.stride):
                 yield self.rollouts, self.steps + before, self.steps + after
                 worker.explore(self._exploration(self.steps + after))
-            self._harvests = [worker.harvest(self.rollouts)]
+            self._harvests = self._pooled([worker.harvest(self.rollouts)])
         else:
             requests = [dataclasses.replace(request, number=number + i) for i in range(learner.max_lag + 1)]
-            self._harvests = harvests = self._collect(requests)
+            self._harvests = self._pooled(harvests := self._collect(requests))
             self.rollouts = {
                 name: Rollout.side_by_side([harvest.rollout[name] for harvest in harvests])  # type: ignore[index]
                 for name in learner.groups
             }
-            yield self.rollouts, self.steps, self.steps + sum(harvest.steps for harvest in harvests)  # type: ignore[attr-defined]
+            yield self.rollouts, self.steps, self.steps + sum(harvest.steps for harvest in self._harvests)
         self.rollout = self.rollouts if len(self.rollouts) > 1 else self.rollouts[self.team.first]
 
     def merge(self) -> None:
@@ -236,7 +235,6 @@ class Playing(Acting):
         for harvest in harvests:
             for name, summaries in harvest.summaries.items():
                 self.team.groups[name].transforms.merge(summaries)
-            self.metrics.merge(harvest.metrics)
             self.steps, self.episodes = self.steps + harvest.steps, self.episodes + harvest.episodes
             for born, score in harvest.results:
                 self._rate(born, score)

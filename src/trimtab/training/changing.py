@@ -38,6 +38,17 @@ def build(algorithm: Algorithm, context: Context) -> tuple[Learner, set[str]]:
     }
 
 
+def share_of(algorithm: Algorithm, learners: int) -> Algorithm:
+    """The settings as each learner has them: batch sizes and replay's size are totals."""
+    shares = {}
+    for name in ("batch_size", "minibatch_size", "buffer_size"):
+        if isinstance(total := getattr(algorithm, name, None), int):
+            if total % learners and name != "buffer_size":
+                raise TrimtabError(f"{name} ({total}) must divide evenly among the {learners} learners.")
+            shares[name] = -(-total // learners)
+    return algorithm if learners == 1 else algorithm.model_copy(update=shares)
+
+
 def with_changes(config: RunConfig, settings: Mapping[str, Any], fixed: set[str]) -> RunConfig:
     """The config with these settings of the algorithm or the trainer, if a live run can take them."""
     old, kind = config.algorithm, type(config.algorithm)

@@ -16,13 +16,13 @@ import torch
 import trimtab
 from trimtab.compute.step import Compute
 from trimtab.errors import TrimtabError, notify
-from trimtab.kit.saving import LearnerState
 from trimtab.policies.policy import Policy
 from trimtab.spaces.batches import space_from_data, space_to_data
 from trimtab.storage import DamagedFile, check_storable, load_tree, save_tree
 from trimtab.training.changes import Record, has_facts, listed, refuse_changes
 from trimtab.training.config import RunConfig
 from trimtab.training.config_files import read_config, write_config
+from trimtab.training.loop import Training
 from trimtab.training.run_folder import BEST, CONFIG, RunFolder, never_saved
 
 
@@ -50,7 +50,7 @@ class Checkpoints:
         folder: RunFolder,
         record: Record,
         progress: Progress,
-        state: LearnerState,
+        state: Training,
         compute: Compute,
         parts: Mapping[str, Part],
     ) -> None:

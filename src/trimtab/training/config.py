@@ -96,17 +96,21 @@ class RunConfig(Settings):
     num_envs: PositiveInt | None = Field(default=None, le=65_536)
     """Environments in all, divided evenly among the workers. The default is the algorithm's."""
     workers: PositiveInt = 1
-    """How many collectors share the environments."""
+    """How many collectors share the environments, for each learner."""
+    learners: PositiveInt = Field(default=1, le=1024)
+    """How many processes learn together, each from its share of the environments, batches and replay."""
     backend: Literal["auto", "inline", "process", "ray"] = "auto"
-    """Where workers run. "auto" is inline for one worker and processes for more, or Ray given an address."""
+    """Where workers run, or with several learners, where those do. "auto" is inline for one worker and
+    processes for more, or Ray given an address."""
     worker_timeout: float = Field(default=600.0, gt=0, le=1e6)
-    """A worker that takes more seconds than this for one rollout counts as hung, and is restarted."""
+    """A worker that takes more seconds than this for one rollout counts as hung, and is restarted. A
+    learner that keeps the others waiting so long stops the run."""
     max_restarts: NonNegativeInt = 3
     """How many times in a row a worker that died or hung is restarted before the run stops."""
     ray_address: str | None = None
     """The Ray cluster to join, as "host:port" or "auto". By default, a local Ray is started."""
     worker_resources: dict[str, NonNegativeFloat] = Field(default_factory=dict)
-    """What each Ray worker reserves, such as {"CPU": 1, "GPU": 0.25}. By default, nothing."""
+    """What each Ray worker or learner reserves, such as {"CPU": 1, "GPU": 0.25}. By default, nothing."""
     device: str = "cpu"
     """The PyTorch device that learns."""
     threads: PositiveInt = Field(default=1, le=1024)

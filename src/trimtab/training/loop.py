@@ -9,17 +9,22 @@ from trimtab.compute.step import Compute
 from trimtab.envs.digests import fingerprint
 from trimtab.envs.factory import open_envs
 from trimtab.envs.games import Games
+from trimtab.envs.interface import Interface
+from trimtab.envs.orders import Order
 from trimtab.envs.task import EVALUATION_ENVS, Task
 from trimtab.errors import TrimtabError, notify
 from trimtab.kit import Context, Critics, Offline, OffPolicy, Replay, WithCritic
 from trimtab.kit.saving import LearnerState
+from trimtab.kit.settings import Algorithm
 from trimtab.metrics.metrics import Metrics
+from trimtab.peers import Peers, among
 from trimtab.policies.pipeline import keeping_layout
 from trimtab.replay.datasets import load_dataset
+from trimtab.seeding import derive_seed
 from trimtab.training import env_args
-from trimtab.training.agents import Learners, Playing
+from trimtab.training.agents import Playing, TeamLearner
 from trimtab.training.atari import task_as_stored, with_frame_stack
-from trimtab.training.changing import build
+from trimtab.training.changing import build, share_of
 from trimtab.training.config import RunConfig
 from trimtab.training.fine_tuning import learn_gently, start_from
 from trimtab.training.run_folder import one_policy
@@ -42,8 +47,11 @@ class Training:
         metrics: Metrics,
         run_dir: Path | None,
         stored: dict[str, Any] | None,
+        peers: Peers | None = None,
     ) -> None:
         """`stored` is the data of the policy whose weights the run is about to take, if it takes any."""
+        self.peers = peers = peers or Peers()
+        config = config.replace(algorithm=share_of(config.algorithm, peers.count))
         algorithm, name, self.metrics = config.algorithm, type(config.algorithm).__name__, metrics
         acts = not isinstance(algorithm, Offline)
         if not acts and config.dataset is None:
@@ -57,10 +65,16 @@ class Training:
                 f"{name} learns by acting. For a data set alone, use BC, IQL or CQL; given a task too, "
                 "off-policy algorithms put it in their replay."
             )
-        own_size = ((task and task.own_size) or 0) * config.workers
-        usual = (own_size or algorithm.default_num_envs) if acts else EVALUATION_ENVS
-        self.num_envs = config.num_envs or usual
+        workers = config.workers * peers.count if acts else 1
+        each = (task and task.own_size) or -(-algorithm.default_num_envs // workers)
+        self.num_envs = config.num_envs or (each * workers if acts else EVALUATION_ENVS)
         self.inputs: dict[str, Any] = {"splits": {}, "env_args": {}, "dataset": None}
+
+        def context(interface: Interface, *more: Any) -> Context:
+            seed = derive_seed(config.seed, "learner", peers.rank) if peers.rank else config.seed
+            columns = self.num_envs // peers.count if acts else self.num_envs
+            return Context(interface, transforms, compute, metrics, seed, columns, run_dir, *more)
+
         interface = None
         transforms = keeping_layout(config.transforms, stored["transforms"] if stored else [])
         if (
@@ -79,18 +93,16 @@ class Training:
                 if acts and task.splits:
                     task.scenarios("train")
                 made = task_as_stored(task, stored)
+                first = peers.rank * config.workers if acts else 0
                 envs = until_built.enter_context(
-                    open_envs(made, config.seed, self.num_envs, config.workers, batched=acts)
+                    open_envs(made, config.seed, self.num_envs, workers, first, batched=acts)
                 )
                 if isinstance(envs, Games):
                     if not acts or config.dataset is not None:
                         raise TrimtabError(
                             "A data set holds one agent's steps, and this task has several agents."
                         )
-                    shared = compute, metrics, config.seed, self.num_envs, run_dir
-                    self.learner = self.state = team = Learners(
-                        config, envs, Context(envs.seats[0], transforms, *shared)
-                    )
+                    self.learner = self.state = team = TeamLearner(config, envs, context(envs.seats[0]))
                     self.fixed, self.source = team.fixed, Playing(team, config, envs)
                     return
                 interface, self.num_envs = envs.interface(), envs.total if acts else self.num_envs
@@ -111,9 +123,8 @@ class Training:
                     f"{name} with a central critic or a mixer needs a task with several agents. For one "
                     "agent, critic_fields names what only the critic sees."
                 )
-            shared = compute, metrics, config.seed, self.num_envs, run_dir
             self.learner, self.fixed = build(
-                algorithm, Context(interface, transforms, *shared, dataset, envs.env if task else None)
+                algorithm, context(interface, dataset, envs.env if task else None)
             )
             if dataset and not self.learner.find(Replay):
                 raise TrimtabError(f"{name}'s learner holds no kit.Replay to put the data set in.")
@@ -127,21 +138,32 @@ class Training:
                 until_built.pop_all()
 
     def start_from(self, origin: dict[str, Any], warm_up: int | None) -> None:
-        if isinstance(self.learner, Learners):
+        if isinstance(self.learner, TeamLearner):
             self.source.head_start = self.learner.start_from(origin, warm_up)
         else:
             policy = one_policy(origin["policy"], None)
             self.source.head_start = start_from(origin | {"policy": policy}, self.learner, warm_up)
 
+    def change(self, algorithm: Algorithm, fresh: bool = False) -> None:
+        self.learner.change(share_of(algorithm, self.peers.count), fresh)
+
+    def send(self, order: Order) -> list[Any]:
+        assert isinstance(self.source, Acting)
+        return self.source.send(order)
+
     def iterate(self, iteration: int) -> None:
         """Train for the iteration with this number, counted from 1."""
+        with among(self.peers):
+            self._iterate(iteration)
+
+    def _iterate(self, iteration: int) -> None:
         learner, source, learning = self.learner, self.source, 0.0
         if iteration == 1:
             source.warm_up()
         learner.begin(source.steps, iteration)
         eased = source.eased(source.steps)
         learn = learner.learn if eased == 1 else partial(learn_gently, learner, eased**2)
-        if isinstance(learner, Learners):
+        if isinstance(learner, TeamLearner):
             learn = partial(learner.learn, share=eased**2)
         started = clock()
         with closing(source.iteration(iteration)) as rows:
@@ -156,6 +178,16 @@ class Training:
         source.merge()
         if iteration == 1 and learner.context.run_dir:
             self.state.require_whole()
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        """The learner's state. `state_dict` is the source's."""
+        return self.state.save(folder)
+
+    def load(self, state: dict[str, Any], folder: Path) -> None:
+        self.state.load(state, folder)
+
+    def close(self) -> None:
+        self.source.close()
 
     def state_dict(self) -> dict[str, Any]:
         return self.inputs | self.source.state_dict()

@@ -70,7 +70,7 @@ class RunFolder:
             raise TrimtabError(f"Another trainer is using {path}. Close it, or wait for it to end.") from None
         except OSError as error:
             raise TrimtabError(f"Cannot use {path} as a run folder: {error.strerror}.") from None
-        for folder in (self.path, self.path / "checkpoints", self.replay):
+        for folder in (self.path, self.path / "checkpoints", self.replay, *self.replay.glob("*/")):
             for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):
                 leftover.unlink()
 
@@ -103,8 +103,8 @@ class RunFolder:
             path.unlink()
             self._files.pop(old, None)
         needed = {name for kept, path in stored[:keep] for name in self._files_of(kept, path)}
-        for segment in self.replay.glob("*.safetensors"):
-            if segment.name not in needed:
+        for segment in self.replay.rglob("*.safetensors"):
+            if segment.relative_to(self.replay).as_posix() not in needed:
                 segment.unlink()
 
     def _files_of(self, iteration: int, path: Path) -> list[str]:

@@ -16,6 +16,7 @@ from trimtab.envs.orders import Order
 from trimtab.envs.task import Task
 from trimtab.errors import TrimtabError, notify
 from trimtab.kit.learner import Learner, Part
+from trimtab.peers import gathered
 from trimtab.policies.pipeline import example
 from trimtab.policies.policy import Policy
 from trimtab.remote.processes import ProcessLink
@@ -84,7 +85,7 @@ class Acting(Source):
         self._parts: list[Any] = [*learner.find(Part).values(), learner]
         if config.num_envs not in (None, envs.total):
             raise TrimtabError(
-                f"num_envs is {config.num_envs}, but {config.workers} worker(s) with a VectorEnv of "
+                f"num_envs is {config.num_envs}, but {envs.total // envs.size} worker(s) with a VectorEnv of "
                 f"{envs.size} each make {envs.total}. Leave num_envs out, or make them agree."
             )
         steps = self.rollout_steps * envs.total
@@ -98,9 +99,10 @@ class Acting(Source):
             )
         # The fused actor copies the weights once for each rollout.
         actor = TorchActor if learner.stride else FusedActor
-        layout = config.seed, envs.total, config.workers, config.threads
+        first, workers = envs.indices.start // envs.size, envs.total // envs.size
+        layout = config.seed, envs.total, workers, range(first, first + config.workers), config.threads
         spec = self._spec(*layout, actor, self._exploration(0))
-        self.interleaved = config.workers == 1 and learner.stride is not None
+        self.interleaved = workers == 1 and learner.stride is not None
         self.workers = self._start_workers(config, spec, envs)
         self.keeps_envs = isinstance(self.workers, InlineWorkers)
 
@@ -150,7 +152,7 @@ class Acting(Source):
         """Statistics are frozen within an iteration, so the first needs some to start from."""
         if self.learner.policy.transforms.stateful:
             request = Request(min(WARM_UP_STEPS, self.rollout_steps), 0, self._exploration(0))
-            self._absorb(self._collect([request]))
+            self._absorb(self._pooled(self._collect([request])))
 
     def iteration(self, number: int) -> Rows:
         learner, request = self.learner, Request(self.rollout_steps, number, self._exploration(self.steps))
@@ -159,14 +161,15 @@ class Acting(Source):
             for self.rollout, start, stop in worker.rows(request, learner.stride):
                 yield self.rollout, start, stop
                 worker.collector.actor.explore(self._exploration(self.steps + stop * self.num_envs))
-            harvests = [worker.harvest(self.rollout)]
+            self._harvests = self._pooled([worker.harvest(self.rollout)])
         else:
-            harvests = self._collect(
-                [replace(request, number=number + i) for i in range(learner.max_lag + 1)]
+            own = self._collect([replace(request, number=number + i) for i in range(learner.max_lag + 1)])
+            self._harvests = self._pooled(own)
+            self.rollout = Rollout.side_by_side([harvest.rollout for harvest in own])
+            self.rollout.steps = (
+                sum(each.steps for each in self._harvests) if self.config.learners > 1 else None
             )
-            self.rollout = Rollout.side_by_side([harvest.rollout for harvest in harvests])
             yield self.rollout, 0, self.rollout_steps
-        self._harvests = harvests
 
     def merge(self) -> None:
         self._absorb(self._harvests)
@@ -181,12 +184,17 @@ class Acting(Source):
         self._cut("Restarted", {i: reason for harvest in harvests for i, reason in harvest.fresh.items()})
         return harvests
 
+    def _pooled(self, own: list[Harvest]) -> list[Harvest]:
+        """Every learner's harvests, in worker order. Rollouts and metrics stay with their learner."""
+        for harvest in own:
+            self.metrics.merge(harvest.metrics)
+        bare = [replace(harvest, rollout=None, metrics=None) for harvest in own]  # type: ignore[arg-type]
+        return [harvest for harvests in gathered(bare) for harvest in harvests]
+
     def _absorb(self, harvests: list[Harvest]) -> None:
         for harvest in harvests:
             self.learner.policy.transforms.merge(harvest.summaries)
-            self.metrics.merge(harvest.metrics)
-            self.steps += int(harvest.rollout.valid.sum())
-            self.episodes += harvest.episodes
+            self.steps, self.episodes = self.steps + harvest.steps, self.episodes + harvest.episodes
 
     def evaluate(self, plan: Plan) -> list[dict[str, Any]]:
         return self.workers.evaluate(plan) if plan.opponents is None else super().evaluate(plan)
@@ -208,7 +216,7 @@ class Acting(Source):
 
     def _cut(self, event: str, fresh: dict[int, str]) -> None:
         if fresh:
-            self._tell_of_cuts(list(fresh))
+            self._tell_of_cuts([index % self.learner.context.num_envs for index in fresh])
             notify(
                 f"{event} with fresh episodes in {len(fresh)} of {self.num_envs} environments, because "
                 f"{next(iter(fresh.values()))}. All else is restored, but the run will not match an "

@@ -25,7 +25,7 @@ from trimtab.metrics.metrics import Metrics
 from trimtab.policies.policy import Policy
 from trimtab.seeding import derive_seed
 from trimtab.storage import check_storable
-from trimtab.training.agents import Learners
+from trimtab.training.agents import TeamLearner
 from trimtab.training.callbacks import HOOKS, Callback, CallbackStates, EarlyStopping, overrides
 from trimtab.training.changes import Record
 from trimtab.training.changing import FREE, as_data, with_changes
@@ -34,6 +34,7 @@ from trimtab.training.config import RunConfig, plain
 from trimtab.training.curricula import TrainingEnvs
 from trimtab.training.evaluation import Report, run_evaluation
 from trimtab.training.interrupts import Interrupts
+from trimtab.training.learners import Leader, serve_if_asked
 from trimtab.training.loop import Training
 from trimtab.training.origins import latest_checkpoint, read_origin, with_settings_of
 from trimtab.training.outputs import Outputs
@@ -59,6 +60,7 @@ class Trainer:
         seed: int = 0,
         num_envs: int | None = None,
         workers: int = 1,
+        learners: int = 1,
         backend: Literal["auto", "inline", "process", "ray"] = "auto",
         device: str | torch.device = "cpu",
         threads: int = 1,
@@ -85,6 +87,7 @@ class Trainer:
             seed=seed,
             num_envs=num_envs,
             workers=workers,
+            learners=learners,
             backend=backend,
             device=str(device),
             threads=threads,
@@ -97,6 +100,7 @@ class Trainer:
             self_play=self_play,
             **settings,
         )
+        serve_if_asked(config)
         for callback in config.callbacks:
             _check_callback(callback)
         self._offline = isinstance(algorithm, Offline)
@@ -138,10 +142,10 @@ class Trainer:
                 config = with_settings_of(config, origin, resumed=latest is not None)
             record = folder and Record(config, self._task)  # Before any of the user's objects is called.
             with self._scope("build"):
-                self._training = Training(
+                self._training = (Leader if config.learners > 1 else Training)(
                     config, self._task, self._compute, self.metrics, self.run_dir, origin and origin["policy"]
                 )
-            resources.callback(self._training.source.close)
+            resources.callback(self._training.close)
             self.config = config.replace(num_envs=self._training.num_envs)
             self._outputs = Outputs(config.writers, self.run_dir, config.progress)
             resources.callback(self._outputs.close)
@@ -150,12 +154,13 @@ class Trainer:
                     record.facts["dataset"] = f"#{self._training.inputs['dataset']:.12}"
                 parts: dict[str, Any] = {"training": self._training, "metrics": self.metrics}
                 parts |= {"callbacks": self._callbacks, "writers": self._outputs, "script": self._script}
-                learner = self._training.state
-                self._checkpoints = Checkpoints(folder, record, self._progress, learner, self._compute, parts)
+                self._checkpoints = Checkpoints(
+                    folder, record, self._progress, self._training, self._compute, parts
+                )
             if self._checkpoints and self._checkpoints.restore():
                 if self._progress.changes:
                     self.config = with_changes(self.config, self._progress.changes, set())
-                    self._training.learner.change(self.config.algorithm, fresh=True)
+                    self._training.change(self.config.algorithm, fresh=True)
             else:
                 if origin:
                     self._training.start_from(origin, config.critic_warm_up)
@@ -213,7 +218,7 @@ class Trainer:
     def learner(self) -> Learner:
         """What trains the policy, with its critics, replay and optimisers as attributes."""
         learner = self._training.learner
-        alone = isinstance(learner, Learners) and len(learner.groups) == 1
+        alone = isinstance(learner, TeamLearner) and len(learner.groups) == 1
         return learner.groups[learner.policy.first] if alone else learner
 
     @property
@@ -225,11 +230,11 @@ class Trainer:
         def send(order: Order) -> Any:
             self._require_usable(mid_iteration=True)
             if order["kind"] == "get":
-                return source.send(order)
+                return self._training.send(order)
             what = f"trainer.envs.{'call' if order['kind'] == 'call' else 'set_attr'}({order['name']!r}, ...)"
 
             def carry_out() -> Any:
-                results = source.send(order)
+                results = self._training.send(order)
                 self._note({f"envs.{order['name']}": f"{order['args']!r:.40} #{digest(order):.8}"})
                 return results
 
@@ -267,8 +272,9 @@ class Trainer:
     def _change(self, settings: dict[str, Any]) -> None:
         if settings.get("validate_every") and self.task.splits:
             self.task.scenarios("val")
-        old, self.config = self.config, with_changes(self.config, settings, self._training.fixed)
-        self.learner.change(self.config.algorithm)
+        old, new = self.config, with_changes(self.config, settings, self._training.fixed)
+        self._training.change(new.algorithm)
+        self.config = new
         self._progress.changes |= (data := as_data(self.config, settings))
         if self._checkpoints and bool(old.validate_every) != bool(self.config.validate_every):
             self._checkpoints.best = -math.inf  # It was judged by another score.
@@ -402,7 +408,9 @@ class Trainer:
         return report
 
     def _evaluate(self, split: str | None, episodes: int | None, **plan: Any) -> Report:
-        num_envs = self._training.num_envs // self.config.workers
+        num_envs = self._training.num_envs // (
+            1 if self._offline else self.config.workers * self.config.learners
+        )
         return run_evaluation(
             self._training.source.evaluate, self.task, split, episodes, num_envs=num_envs, **plan
         )

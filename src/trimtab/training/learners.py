@@ -1,0 +1,219 @@
+"""Several learners. The first is the trainer's own, and has the others do whatever it does."""
+
+import os
+import zlib
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from trimtab.compute.scope import torch_scope
+from trimtab.compute.step import Compute
+from trimtab.compute.watch import Structure
+from trimtab.envs.orders import Order
+from trimtab.envs.task import Task
+from trimtab.errors import TrimtabError
+from trimtab.kit.settings import Algorithm
+from trimtab.metrics.metrics import Metrics
+from trimtab.peers import Peers
+from trimtab.policies.policy import UNSTORED
+from trimtab.remote import torchrun
+from trimtab.remote.followers import Followers
+from trimtab.remote.link import Link
+from trimtab.remote.processes import ProcessLink
+from trimtab.remote.ray_actors import ray_launcher
+from trimtab.remote.ray_session import connect
+from trimtab.seeding import derive_seed
+from trimtab.training.changing import share_of
+from trimtab.training.config import RunConfig
+from trimtab.training.loop import Training
+from trimtab.training.run_folder import usable_device
+
+Marks = dict[str, tuple[int, bool]]
+"""For each parameter: a checksum, and whether it trains."""
+
+
+def serve_if_asked(config: RunConfig) -> None:
+    """Under torchrun, every process but the first stays in here."""
+    if config.learners > 1 and (started := torchrun.processes()) > 1:
+        if started != config.learners:
+            raise TrimtabError(f"torchrun has started {started} processes, so set learners={started}.")
+        if int(os.environ["RANK"]):
+            torchrun.serve()
+
+
+def _launcher(config: RunConfig) -> tuple[Callable[[int], Link], str, bool]:
+    """What starts a learner; this machine's address for them; and whether they see the same GPUs."""
+    if torchrun.processes() > 1:
+        return torchrun.TorchrunLink, torchrun.own_address(), False
+    if config.backend == "ray" or (config.backend == "auto" and config.ray_address):
+        launch = ray_launcher(config.ray_address, config.worker_resources, config.learners - 1)
+        return lambda _: launch(), connect(config.ray_address).util.get_node_ip_address(), False
+    return lambda _: ProcessLink(config.threads), "127.0.0.1", True
+
+
+def _marks(learner: nn.Module) -> Marks:
+    return {
+        name: (zlib.crc32(p.detach().cpu().reshape(-1).view(torch.uint8).numpy()), p.requires_grad)  # type: ignore[arg-type]
+        for name, p in learner.named_parameters()
+    }
+
+
+class Leader(Training):
+    def __init__(
+        self,
+        config: RunConfig,
+        task: Task | None,
+        compute: Compute,
+        metrics: Metrics,
+        run_dir: Path | None,
+        stored: dict[str, Any] | None,
+    ) -> None:
+        if config.backend == "inline" or compute.device.type not in ("cpu", "cuda"):
+            raise TrimtabError('Several learners need the CPU or CUDA, and cannot have backend="inline".')
+        share_of(config.algorithm, config.learners)
+        launch, address, same_gpus = _launcher(config)
+        # A learner may be busy restarting a worker that hung.
+        patience = config.worker_timeout * (1 if config.workers == 1 else config.max_restarts + 2)
+        self.followers, self.compute = Followers(config.learners - 1, launch, patience), compute
+        own = config.replace(backend="inline" if config.workers == 1 else "process", ray_address=None)
+        self.followers.start(
+            partial(super().__init__, own, task, compute, metrics, run_dir, stored, self.followers.peers),
+            Follower,
+            settings=own.replace(env=None, callbacks=(), writers=(), initial_weights=None),
+            task=task,
+            run_dir=run_dir,
+            stored=stored,
+            first_gpu=compute.device.index if same_gpus else None,
+        )
+        self.followers.join(address, compute.device)
+        self._built, self._shared = Structure(self.learner), Marks()
+
+    def iterate(self, iteration: int) -> None:
+        if self._built.code_changed():
+            raise TrimtabError(
+                "A layer or a hook was added or replaced, which the other learners would not see. Do that "
+                "inside your `network` function."
+            )
+        marks = _marks(self.learner)
+        touched = {
+            name: (p.detach().cpu().clone(), p.requires_grad)
+            for name, p in self.learner.named_parameters()
+            if marks[name] != self._shared.get(name)
+        }
+        arguments = iteration, touched, self.learner.policy.snapshot()
+        _, *others = self.followers.call(
+            partial(super().iterate, iteration), "follow", *arguments, together=True
+        )
+        self._shared = _marks(self.learner)
+        for rank, (theirs, metrics) in enumerate(others, 1):
+            self.metrics.merge(metrics)
+            for name in (name for name, mark in self._shared.items() if theirs[name] != mark):
+                raise TrimtabError(
+                    f"'{name}' has come to differ between learners 0 and {rank}. They need the same kind of "
+                    "processor, compiler and packages, and an algorithm that changes weights only by their "
+                    "gradients or by what is `kit.averaged`."
+                )
+
+    def start_from(self, origin: dict[str, Any], warm_up: int | None) -> None:
+        self.followers.call(partial(super().start_from, origin, warm_up), "start_from", origin, warm_up)
+
+    def change(self, algorithm: Algorithm, fresh: bool = False) -> None:
+        self.followers.call(partial(super().change, algorithm, fresh), "change", algorithm, fresh)
+
+    def send(self, order: Order) -> list[Any]:
+        return [
+            each for own in self.followers.call(partial(super().send, order), "send", order) for each in own
+        ]
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        """The parts are one tree, and so one file. Each learner's replay files have a folder of their own."""
+        own, *others = self.followers.call(partial(super().save, folder), "save", folder)
+        files = [f"{_part(rank)}/{name}" for rank, part in enumerate(others, 1) for name in part["files"]]
+        for missing in (name for name in files if not (folder / name).is_file()):
+            raise TrimtabError(
+                f"A learner wrote {folder / missing}, and it is not here. Put the run folder where every "
+                "learner's machine sees it under the same path."
+            )
+        return own | {"files": own["files"] + files, "others": others}
+
+    def load(self, state: dict[str, Any], folder: Path) -> None:
+        self.followers.call(partial(super().load, state, folder), "load", state, folder)
+
+    def state_dict(self) -> dict[str, Any]:
+        own, *others = self.followers.call(super().state_dict, "state_dict")
+        return own | {"others": others}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        own = partial(super().load_state_dict, state)
+        self.followers.call(
+            own, "resume", state["others"], self.compute.paths, extra_seconds=self.followers.patience
+        )
+
+    def close(self) -> None:
+        self.followers.close()
+        super().close()
+
+
+def _part(rank: int) -> str:
+    return f"learner-{rank}"
+
+
+class Follower(Training):
+    def __init__(
+        self,
+        peers: Peers,
+        settings: RunConfig,
+        task: Task | None,
+        run_dir: Path | None,
+        stored: dict[str, Any] | None,
+        first_gpu: int | None,
+    ) -> None:
+        device = torch.device(settings.device)
+        if device.type == "cuda":  # Ray shows an actor only its own GPU.
+            index = int(os.environ.get("LOCAL_RANK", 0)) if first_gpu is None else first_gpu + peers.rank
+            torch.cuda.set_device(device := usable_device(f"cuda:{index}"))
+        self.config, self.compute = settings, Compute(settings.compile, device, checks=False)
+        with self._scope("build"):
+            super().__init__(
+                settings, task, self.compute, Metrics(settings.log_level), run_dir, stored, peers
+            )
+
+    def _scope(self, *name: str | int) -> Any:
+        return torch_scope(derive_seed(self.config.seed, *name), self.config.threads, self.compute.device)
+
+    def follow(self, iteration: int, touched: dict[str, Any], policy: dict[str, Any]) -> tuple[Marks, Any]:
+        """Take over what the user has changed, and the policy's buffers; then train."""
+        try:
+            for name, (value, trains) in touched.items():
+                self.learner.get_parameter(name).requires_grad_(trains).detach().copy_(value)
+            if not self.learner.policy.eval().restore(policy):
+                raise TrimtabError(f"Its copy of the policy does not act as the trainer's does. {UNSTORED}")
+            with self._scope("iteration", iteration, "learner", self.peers.rank):
+                self.iterate(iteration)
+        except BaseException:
+            self.peers.leave()
+            raise
+        metrics = {key: each for key, each in self.metrics.drain().items() if not key.startswith("time/")}
+        return _marks(self.learner), metrics
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        return super().save(folder / _part(self.peers.rank))
+
+    def load(self, state: dict[str, Any], folder: Path) -> None:
+        lost = {"files": None} if state["files"] is None else {}
+        super().load(state["others"][self.peers.rank - 1] | lost, folder / _part(self.peers.rank))
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.source.state_dict()
+
+    def resume(self, states: list[dict[str, Any]], paths: dict[str, str]) -> None:
+        self.compute.paths.update(paths)
+        self.source.load_state_dict(states[self.peers.rank - 1])
+
+    def close(self) -> None:
+        self.peers.leave()
+        super().close()
