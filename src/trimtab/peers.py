@@ -32,7 +32,7 @@ class Peers:
     """By type of device. Until it has joined them, and in rehearsals, a learner hears only itself."""
 
     def join(self, store: Any, seconds: float, device: torch.device) -> None:
-        options = dist.ProcessGroupGloo._Options()
+        options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         options._devices = [dist.ProcessGroupGloo.create_device(hostname=address_towards(store.host))]
         options._timeout = timedelta(seconds=seconds)
         self.groups["cpu"] = dist.ProcessGroupGloo(store, self.rank, self.count, options)
@@ -100,4 +100,4 @@ def gathered(value: T) -> list[T]:
     peers.exchange("cpu", lambda group: group.allreduce(size, dist.ReduceOp.MAX))
     every, own = torch.zeros(peers.count, int(size), dtype=torch.uint8), own.clone().resize_(int(size))
     peers.exchange("cpu", lambda group: group.allgather([list(every)], [own]))
-    return [pickle.loads(row.numpy()) for row in every]  # type: ignore[arg-type]
+    return [pickle.loads(row.numpy()) for row in every]

@@ -73,7 +73,7 @@ def test_several_groups_resume_exactly(name, tmp_path):
 
 def test_a_central_critic_sees_each_agents_observation_though_they_share_a_buffer():
     for row in watched(InTurn, rollout_steps=2, central_critic=True)["a_0"]:
-        assert row["@central"][1] == 0 < row["@central"][0]
+        assert row["~central"][1] == 0 < row["~central"][0]
 
 
 def test_a_policy_is_told_the_same_rewards_in_training_and_in_play(monkeypatch):

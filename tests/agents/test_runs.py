@@ -215,7 +215,7 @@ class Meet(tt.TensorEnv):
 
 def test_a_tensor_env_can_have_agents():
     rows = watched(Meet, rollout_steps=3, central_critic=True)
-    shown = ("observation", "rewards", "terminated", "truncated", "next @central")
+    shown = ("observation", "rewards", "terminated", "truncated", "next ~central")
     assert [column(rows["near"], key) for key in shown] == [
         [[0], [1], [2]],
         [1] * 3,
@@ -309,3 +309,38 @@ def test_a_sweep_compares_algorithms_for_teams(tmp_path):
     assert [len(result.scores) for result in results] == [1, 1]
     configs = "".join(path.read_text() for path in Path(tmp_path).rglob("config.toml"))
     assert "central_critic = true" in configs and 'mixer = "vdn"' in configs
+
+
+def test_a_game_keeps_its_own_state_when_its_episode_is_lost(tmp_path):
+    class Counting(Shifts):
+        resets = 0
+
+        def reset(self, seed=None, options=None):
+            self.resets += 1
+            return super().reset(seed)
+
+        def state_dict(self):
+            return {"resets": self.resets}
+
+        def load_state_dict(self, state):
+            self.resets = state["resets"]
+
+    def make():
+        (game := Counting()).env = "no wrapped game"
+        return game
+
+    settings = {"run_dir": tmp_path, "num_envs": 1, "resume": True} | FREE
+    with tt.Trainer(tt.Task(make, replayable=False), RUNS["team"][1], **settings) as first:
+        (resets,) = first.fit(iterations=2).envs.get_attr("resets")
+    with tt.Trainer(tt.Task(make, replayable=False), RUNS["team"][1], **settings) as second:
+        assert second.envs.get_attr("resets") == (resets + 1,)
+
+
+def test_fine_tuning_with_a_central_critic_keeps_the_observations_statistics(tmp_path):
+    algorithm = tt.PPO(rollout_steps=7, hidden=(8,), epochs=1)
+    with tt.Trainer(Shifts, algorithm, run_dir=tmp_path, **FREE) as old:
+        old.fit(iterations=1)
+    with tt.Trainer(Shifts, algorithm.replace(central_critic=True), initial_weights=tmp_path, **FREE) as new:
+        assert torch.equal(
+            *(t.policy.transforms["Normalize"].statistics["observation"].mean for t in (old, new))
+        )

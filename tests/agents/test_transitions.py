@@ -80,8 +80,8 @@ def test_m5_a_time_limit_leaves_each_its_own_last_observation_and_the_last_state
     for agent, seat, last in (("a_0", 0, 4), ("a_2", 2, 1)):
         row = rows[agent][last]
         assert (row["truncated"], row["terminated"], row["next observation"]) == (True, False, [5, seat])
-        assert (row["@central"][0], row["next @central"]) == (14, [15, *np.eye(3)[seat]])
-    assert rows["a_0"][5]["@central"][0] == 10
+        assert (row["~central"][0], row["next ~central"]) == (14, [15, *np.eye(3)[seat]])
+    assert rows["a_0"][5]["~central"][0] == 10
 
 
 def test_m5_with_turns_and_no_state_the_critic_sees_all_observations():
@@ -89,7 +89,7 @@ def test_m5_with_turns_and_no_state_the_critic_sees_all_observations():
         lambda: Turns([("A", {}), ("B", {})], truncates=True), rollout_steps=1, central_critic=True
     )
     (row,) = rows["A"]
-    assert (row["truncated"], row["@central"], row["next @central"]) == (
+    assert (row["truncated"], row["~central"], row["next ~central"]) == (
         True,
         [0, 0, 0, 1, 1],
         [2, 0, 2, 1, 1],

@@ -287,7 +287,7 @@ def test_pqn_regresses_on_peng_and_williams_returns():
 @pytest.mark.parametrize(
     ("first", "second", "env", "fits"),
     [
-        (tt.TD7(hidden=[4], embedding_size=4), tt.TD7(embedding_size=4), "Pendulum-v1", True),
+        (tt.TD7(hidden=[4], embedding_size=4), tt.TD7(), "Pendulum-v1", True),
         (
             tt.DQN(quantiles=3, noisy=True, memory="attention", attention_steps=2),
             tt.DQN(),

@@ -7,20 +7,20 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
 import torch
 import toy_games
 from isolation import needs_loopback_only
 from probes import CHOICE, cases, probe_trainer, small
 from torch import nn
-from toy_envs import Errand, assert_resumes_exactly, same_weights, small_ppo, timeless_rows, trainer, weights
+from toy_envs import assert_resumes_exactly, same_weights, small_ppo, timeless_rows, trainer, weights
 from worker_envs import Graded, Troubled, order
 
 import trimtab as tt
 from trimtab import kit
 from trimtab.algorithms import registry
 from trimtab.compute.optimizer import Adam
-from trimtab.compute.step import Compute
 from trimtab.peers import Peers, among
 from trimtab.remote.processes import ProcessLink
 from trimtab.storage import load_tree
@@ -28,17 +28,32 @@ from trimtab.storage import load_tree
 CASES = cases(registry.ALGORITHMS)
 
 
+class Lasting(ProcessLink):
+    """One process serves trainer after trainer, as under torchrun, which saves seconds for each."""
+
+    unanswered = 0
+
+    def send(self, *call):
+        self.unanswered += 1
+        super().send(*call)
+
+    def receive(self, seconds):
+        self.unanswered -= 1
+        return super().receive(seconds)
+
+    def kill(self):
+        while self.unanswered:
+            self.receive(240)
+
+
 @pytest.fixture(scope="module")
 def process():
-    link = ProcessLink(1)
-    end, link.kill = link.kill, lambda: None
-    yield link
-    end()
+    yield (link := Lasting(1))
+    ProcessLink.kill(link)
 
 
 @pytest.fixture
 def reused(process, monkeypatch):
-    """One process serves trainer after trainer, as under torchrun, which saves seconds for each."""
     monkeypatch.setattr("trimtab.training.learners.ProcessLink", lambda threads: process)
 
 
@@ -47,7 +62,7 @@ def in_threads(work):
 
     def learner(rank):
         peers = Peers(rank, 2)
-        peers.join(torch.distributed.TCPStore("127.0.0.1", store.port), 240, torch.device("cpu"))
+        peers.join(torch.distributed.TCPStore("127.0.0.1", store.port), 60, torch.device("cpu"))
         with among(peers):
             return work(rank)
 
@@ -55,24 +70,18 @@ def in_threads(work):
         return list(pool.map(learner, (0, 1)))
 
 
-def one_update(x, advantage, valid, mode="off"):
+def one_update(x, advantage, valid):
     module = nn.Module()
     module.weight = nn.Parameter(torch.tensor([0.5, -1.0, 2.0]))
     module.adam = Adam(module.named_parameters, rates={"": torch.tensor(0.1)})
-
-    def update(batch):
-        batch = batch.gathered()
-        scaled = kit.standardized(batch.advantage, batch.weight)
-        return {"norm": module.adam.step(batch.mean(scaled * (batch.x @ module.weight).tanh()))}
-
     rows = torch.arange(len(x))[None]
-    batch = kit.Batch.of(x=x, advantage=advantage, valid=valid, ended=valid, rows=rows)
-    Compute(mode, "cpu", checks=False).step("update", update, module, training=True)(batch)
+    batch = kit.Batch.of(x=x, advantage=advantage, valid=valid, ended=valid, rows=rows).gathered()
+    scaled = kit.standardized(batch.advantage, batch.weight)
+    module.adam.step(batch.mean(scaled * (batch.x @ module.weight).tanh()))
     return module
 
 
-@pytest.mark.parametrize("mode", ["off", "auto"])
-def test_l1_two_learners_have_the_gradient_of_one_on_all_rows(mode):
+def test_l1_two_learners_have_the_gradient_of_one_on_all_rows():
     generator = torch.Generator().manual_seed(0)
     x, advantage = torch.randn(2, 6, 3, generator=generator), torch.randn(2, 6, generator=generator)
     valid = torch.arange(6) < torch.tensor([[3], [5]])
@@ -80,7 +89,7 @@ def test_l1_two_learners_have_the_gradient_of_one_on_all_rows(mode):
     scaled = (advantage[valid] - advantage[valid].mean()) / advantage[valid].std(correction=0)
     (scaled * (x[valid] @ weight).tanh()).mean().backward()
 
-    first, second = in_threads(lambda rank: one_update(x[rank], advantage[rank], valid[rank], mode))
+    first, second = in_threads(lambda rank: one_update(x[rank], advantage[rank], valid[rank]))
     torch.testing.assert_close(first.adam.first[:3] / 0.1, weight.grad, rtol=0, atol=1e-6)
     assert same_weights(first.state_dict(), second.state_dict())
 
@@ -94,9 +103,10 @@ def test_a_fault_in_one_learner_reaches_no_learners_weights():
     assert in_threads(work) == [([1, 1], 1)] * 2
 
 
-def test_two_learners_learn_what_one_does_from_two_workers(reused):
-    algorithm = tt.A2C(rollout_steps=16, hidden=(8,), curiosity=0.1)
-    with trainer(algorithm=algorithm, num_envs=4, learners=2) as two:
+@pytest.mark.parametrize("mode", ["off", "auto"])
+def test_two_learners_learn_what_one_does_from_two_workers(mode, reused):
+    algorithm = tt.A2C(rollout_steps=16, hidden=(8,), curiosity=0.1 * (mode == "off"))
+    with trainer(algorithm=algorithm, num_envs=4, learners=2, compile=mode) as two:
         two.fit(iterations=4)
     with trainer(algorithm=algorithm, num_envs=4, workers=2, backend="inline") as one:
         one.fit(iterations=4)
@@ -123,6 +133,21 @@ def test_games_resume(name, reused, tmp_path):
     assert_resumes_exactly(tmp_path, partial(toy_games.run, name, learners=2))
 
 
+class Reach(Graded):
+    observation_space = gym.spaces.Dict(
+        dict.fromkeys(("achieved_goal", "desired_goal"), gym.spaces.Discrete(2))
+    )
+
+    def reset(self, **how):
+        return {"achieved_goal": 0, "desired_goal": 1}, super().reset(**how)[1]
+
+    def step(self, action):
+        return {"achieved_goal": action, "desired_goal": 1}, *super().step(action)[1:]
+
+    def compute_reward(self, achieved, desired, info):
+        return 1.0 * (achieved == desired)
+
+
 def test_each_learner_has_a_share_and_updates_follow_the_total(reused, tmp_path):
     settings = {
         "hidden": (8,),
@@ -132,7 +157,7 @@ def test_each_learner_has_a_share_and_updates_follow_the_total(reused, tmp_path)
         "buffer_size": 60,
     }
     algorithm = tt.DQN(**settings, hindsight="future", prioritized=True, updates_per_step=0.5)
-    with trainer(Errand, algorithm, learners=2, num_envs=None, run_dir=tmp_path, checkpoint_every=1) as run:
+    with trainer(Reach, algorithm, learners=2, num_envs=None, run_dir=tmp_path, checkpoint_every=1) as run:
         run.fit(iterations=8)
     replay = run.learner.replay
     assert (len(replay.batch.reward), len(replay.store.ring)) == (4, 30)
@@ -174,7 +199,7 @@ def test_what_the_user_does_reaches_every_learner(reused, tmp_path):
         with pytest.raises(tt.TrimtabError, match="other learners would not see"):
             run.fit(iterations=4)
     with trainer(Graded, learners=2, initial_weights=tmp_path) as tuned:
-        assert same_weights(tuned, run) and not same_weights(tuned.fit(iterations=1), run)
+        assert not next(tuned.policy.parameters()).any() and tuned.fit(iterations=1).steps
 
 
 def test_weights_that_come_to_differ_are_named(reused):

@@ -18,8 +18,9 @@ from trimtab.spaces.batches import bounds, first_fault
 from trimtab.spaces.layout import Arrays, Layout
 from trimtab.storage import check_storable
 
-CENTRAL, CENTRAL_BESIDE = "central", "@central"
-"""A central critic's field: in an observation that is a Dict, and beside one that is not nested."""
+CENTRAL, CENTRAL_BESIDE = "~state", "~central"
+"""A central critic's field: in an observation that is a Dict, and beside one that is not nested.
+Both sort last, so the other fields keep their places in a policy that is fine-tuned with or without one."""
 Reset = Callable[[Any, int, dict[str, Any] | None], tuple[Any, dict[str, Any]]]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from trimtab.envs import restoring
 from trimtab.envs.digests import digest
-from trimtab.envs.game import Game
+from trimtab.envs.game import Game, is_game
 from trimtab.envs.interface import episode_seed
 from trimtab.envs.orders import Order, carry_out, repeat, values_for, without_superseded
 from trimtab.envs.scenarios import Shuffled
@@ -27,7 +27,7 @@ class Table:
         self.layouts = [Layout(game.env.action_space(agent), "action") for agent in game.agents]
         self.scenarios = Shuffled(task.splits["train"], seed) if "train" in task.splits else None
         self.layers = [game.env]
-        while (inner := vars(self.layers[-1]).get("env", vars(self.layers[-1]).get("aec_env"))) is not None:
+        while is_game(inner := vars(self.layers[-1]).get("env", vars(self.layers[-1]).get("aec_env"))):
             self.layers.append(inner)
         self.inner = getattr(game.env, "unwrapped", game.env)
         self.episode, self.steps = -1, 0
@@ -81,7 +81,9 @@ class Table:
         if self.episode < 0:
             return state
         moves = [_stacked(layout, each) for layout, each in zip(self.layouts, self.moves, strict=True)]
-        state |= {"moves": moves, "length": self.game.length, "paid": list(self.game.paid)}
+        state |= {"moves": moves, "length": self.game.length}
+        if restoring.saves_itself(self.inner):
+            state["own"] = copy.deepcopy(self.inner.state_dict())
         return state | {"opening": self.opening, "shown": self.shown()}
 
     def load_state_dict(self, state: dict[str, Any]) -> str | None:
@@ -96,6 +98,9 @@ class Table:
         if self.episode >= 0:
             failure = self._beyond_replay(state["length"]) or self._replay(state, owed)
         repeat(owed, np.inf, self._carry_out)
+        if failure and "own" in state:  # The episode is lost, but not what outlives it.
+            self._reset()
+            self.inner.load_state_dict(copy.deepcopy(state["own"]))
         self.steps = state["steps"]
         return failure
 
@@ -115,7 +120,6 @@ class Table:
                 self.step({seat: self.layouts[seat].item(moves[seat], len(self.moves[seat])) for seat in due})
         except Exception as error:  # Once it strays, a recorded action may well be illegal.
             return f"{differs} ({type(error).__name__}: {error})"
-        self.game.paid = list(state["paid"])
         return None if self.shown() == state["shown"] else differs
 
     def close(self) -> None:

@@ -17,7 +17,7 @@ _PLAIN += ("dueling", "attention_steps", "noisy")
 _CODE = ("network", "critic_network", "activation")
 _LEVELS = {"epsilon_greedy": "epsilon", "boltzmann": "temperature"}
 _TAKEN = (*_PLAIN, *_LEVELS.values(), "normalize_observations", "shared_network", "distribution")
-_TAKEN += ("initial_entropy_coef", "quantiles", "learning_rate")
+_TAKEN += ("initial_entropy_coef", "quantiles", "learning_rate", "embedding_size")
 # A weight of 1 would soon make a competent policy nearly random.
 ENTROPY_COEF = 0.05
 # Acting by values, a policy flips with each small error in them, so they must move more slowly.
@@ -73,6 +73,8 @@ def _settings_for(config: RunConfig, policy: dict[str, Any]) -> dict[str, Any]:
     taken["distribution"] = architecture["continuous"].replace("deterministic", "tanh_normal")
     if architecture.get("head_width", 1) > 1:
         taken["quantiles"] = architecture["head_width"]
+    if isinstance(network := architecture["network"], dict) and network.get("name") == "td7.Actor":
+        taken["embedding_size"] = network["arguments"]["size"]
     if architecture["critic"]:
         taken["shared_network"] = architecture["critic"] == "shared"
     # Exploration stays where it had got to, or else goes straight to where its schedule ends.
