@@ -60,14 +60,14 @@ def falling(start: float, end: float, steps: int) -> dict[str, Any]:
 
 BITS = {"hindsight": "future", "hidden": [128], "gamma": 0.9, "dueling": True, "batch_size": 64}
 BITS |= {"learning_rate": falling(2e-3, 2e-4, 200_000), "epsilon": falling(1.0, 0.1, 10_000)}
-BLIND = {"memory": "gru", "memory_size": 32, "sequence_length": 8, "burn_in": 4, "hidden": [64]}
-BLIND |= {"critic_hidden": [64, 64], "batch_size": 128, "updates_per_step": 0.25, "gamma": 0.98, "tau": 0.02}
-BLIND |= {"n_step": 4, "learning_rate": falling(5e-3, 5e-4, 50_000)}
+BLIND = {"memory": "gru", "memory_size": 32, "sequence_length": 8, "burn_in": 8, "hidden": [64]}
+BLIND |= {"critic_hidden": [64, 64], "batch_size": 128, "updates_per_step": 0.5, "gamma": 0.98, "tau": 0.02}
+BLIND |= {"n_step": 4, "learning_rate": falling(3e-3, 1e-4, 50_000)}
 REPEAT = {"memory": "attention", "attention_steps": 40, "sequence_length": 64, "memory_size": 32}
 REPEAT |= {"hidden": [], "gamma": 0.5, "minibatch_size": 256, "epochs": 2}
-REPEAT |= {"learning_rate": falling(1e-3, 0, 5_000_000)}
+REPEAT |= {"learning_rate": falling(2e-3, 0, 500_000)}
 SPARSE = {"epochs": 4, "minibatch_size": 256, "learning_rate": 1e-3}
-MINIGRID = "MiniGrid-Empty-16x16-v0"
+MINIGRID = "MiniGrid-DoorKey-8x8-v0"
 
 
 # Zoo: RL Baselines3 Zoo's benchmark.md, the evaluation return of one tuned run. CleanRL: its documentation,
@@ -100,17 +100,17 @@ ROWS = [
     Row("DQN", "BitFlipping-20", 200_000, 90, success=True, made=True, settings=BITS),
     Row("TQC", "FetchReach-v4", 10_000, 95, success=True, made=True),
     Row("SAC", "PendulumNoVelocity", 50_000, -250, made=True, settings=BLIND, transforms=("PreviousAction",)),
-    Row("PPO", MINIGRID, 60_000, 0, made=True, settings=SPARSE),
-    Row("PPO", MINIGRID, 60_000, 0.8, made=True, label="+curiosity", settings=SPARSE | {"curiosity": 0.001}),
+    Row("PPO", MINIGRID, 300_000, 0, made=True, settings=SPARSE),
+    Row("PPO", MINIGRID, 300_000, 0.8, made=True, label="+curiosity", settings=SPARSE | {"curiosity": 0.001}),
     Row("TD7", "HalfCheetah-v5", 100_000, 8500, seeds=(0, 1)),
     Row("CrossQ", "Hopper-v5", 100_000, 1800, seeds=(0, 1)),
-    Row("TQC", "parking-v0", 50_000, 90, seeds=(0,), success=True, made=True),
-    Row("PQN", "MinAtar/Breakout-v1", 5_000_000, 17, seeds=(0, 1), made=True),
-    Row("PQN", "MinAtar/Freeway-v1", 5_000_000, 50, seeds=(0, 1), made=True),
-    Row("PQN", "MinAtar/SpaceInvaders-v1", 5_000_000, 80, seeds=(0, 1), made=True),
+    Row("TQC", "parking-v0", 40_000, 90, seeds=(0,), success=True, made=True),
+    Row("PQN", "MinAtar/Breakout-v1", 1_500_000, 17, seeds=(0, 1), made=True),
+    Row("PQN", "MinAtar/Freeway-v1", 1_500_000, 50, seeds=(0, 1), made=True),
+    Row("PQN", "MinAtar/SpaceInvaders-v1", 1_500_000, 80, seeds=(0, 1), made=True),
     Row("DQN", "MinAtar/Breakout-v1", 1_000_000, 15, seeds=(0,), made=True),
-    Row("PQN", "ALE/Pong-v5", 3_000_000, 0, seeds=(0,)),
-    Row("PPO", "popgym-RepeatPreviousMedium-v0", 5_000_000, 0.5, seeds=(0,), made=True, settings=REPEAT),
+    Row("PPO", "ALE/Pong-v5", 700_000, 0, seeds=(0,)),
+    Row("PPO", "popgym-RepeatPreviousMedium-v0", 500_000, 0.5, seeds=(0,), made=True, settings=REPEAT),
 ]
 # These change where a run works, so its result still counts as the preset's.
 NOT_TUNING = {"compile", "backend", "workers"}

@@ -112,3 +112,8 @@ def test_a_factory_is_given_num_envs():
 )
 def test_values_are_toml_or_json(text, value):
     assert parse_value(text) == value
+
+
+def test_a_wrappers_shape_may_be_a_list_as_in_toml():
+    run = trainer(wrappers=[{"name": "gymnasium.wrappers:ReshapeObservation", "shape": [2, 2]}])
+    assert run.policy.observation_space.shape == (2, 2)

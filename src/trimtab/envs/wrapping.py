@@ -28,6 +28,8 @@ def maker_of(wrapper: Any) -> Any:
 def wrapped(env: Any, wrapper: Any) -> Any:
     maker = maker_of(wrapper)
     arguments = {k: v for k, v in wrapper.items() if k != "name"} if isinstance(wrapper, Mapping) else {}
+    if isinstance(arguments.get("shape"), list):  # Gymnasium insists on a tuple, which TOML lacks.
+        arguments["shape"] = tuple(arguments["shape"])
     shown = getattr(maker, "__name__", type(maker).__name__)
     try:
         result = maker(env, **arguments)
