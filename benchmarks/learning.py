@@ -127,7 +127,7 @@ def run(row: Row, seed: int, changes: dict[str, Any], episodes: int, curve: int)
     config = config.replace(env=partial(tasks.make, row.env)) if row.made else config
     assert config.steps
     wall = cpu = 0.0
-    returns, seconds = [], []
+    returns = []
     with tt.Trainer.from_config(config, progress=False) as trainer:
         for point in range(1, curve + 1):
             wall_before, cpu_before = time.perf_counter(), _cpu_seconds()
@@ -135,7 +135,6 @@ def run(row: Row, seed: int, changes: dict[str, Any], episodes: int, curve: int)
             wall, cpu = wall + time.perf_counter() - wall_before, cpu + _cpu_seconds() - cpu_before
             report = trainer.evaluate(episodes=episodes if point == curve else 10)
             returns.append(100 * (report.success_rate or 0) if row.success else report.mean_return)
-            seconds.append(round(wall, 1))
             if curve > 1:
                 print(f"  {returns[-1]:.4g} at {trainer.steps:,} steps, {cpu:.0f} s of CPU", flush=True)
         return {
@@ -143,7 +142,6 @@ def run(row: Row, seed: int, changes: dict[str, Any], episodes: int, curve: int)
             "seed": seed,
             "return": returns[-1],
             "curve": returns,
-            "seconds": seconds,
             "episodes": episodes,
             "steps": trainer.steps,
             "wall_seconds": round(wall, 1),
