@@ -3,17 +3,24 @@ BIN := .venv/bin
 # A command that runs its arguments in a network namespace with only loopback. Ray probes cloud
 # metadata addresses as it starts, so without one the Ray tests skip.
 ISOLATE ?= $(shell ../shared/tools/loopback-only true 2>/dev/null && echo ../shared/tools/loopback-only)
+# The tests that compile little and start no process.
+QUICK := tests/functional tests/metrics tests/replay tests/test_package.py
 
-.PHONY: demo test docs
+.PHONY: demo lint check test docs
 
 demo: .venv/.installed
 	out=runs/demo-$$(date +%Y%m%d-%H%M%S) && \
 	$(BIN)/trimtab train CartPole-v1 --steps 100000 --out $$out && $(BIN)/trimtab eval $$out
 
-test: .venv/.installed-dev
+lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+check: lint
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal $(QUICK)
+
+test: lint
 	OMP_NUM_THREADS=1 $(ISOLATE) $(BIN)/pytest -q -n 2 --dist worksteal -rs --durations=15
 
 docs: .venv/.installed

@@ -30,8 +30,8 @@ def falling(start, steps):
     return {"schedule": "linear", "start": start, "end": 0.0, "steps": steps}
 
 
-FORAGING = {"env": "games:Foraging", "steps": 5_000_000, "num_envs": 32}
-FORAGING["algorithm"] = {"name": "mappo", "learning_rate": falling(1e-3, 5_000_000), "hidden": [128, 128]}
+FORAGING = {"env": "games:Foraging", "steps": 2_000_000, "num_envs": 32}
+FORAGING["algorithm"] = {"name": "mappo", "learning_rate": falling(1e-3, 2_000_000), "hidden": [128, 128]}
 FORAGING["algorithm"] |= {"minibatch_size": 1024, "epochs": 4, "entropy_coef": 0.003, "activation": "relu"}
 # Policies circle round a mixed equilibrium, unless they move slowly and entropy draws them inwards.
 KUHN = {"env": "games:Kuhn", "steps": 1_000_000, "num_envs": 32, "self_play": True, "validate_every": 100}

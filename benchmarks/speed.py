@@ -4,10 +4,12 @@ python benchmarks/speed.py --peers FOLDER --install        # once: the peers' vi
 python benchmarks/speed.py --peers FOLDER                  # everything
 python benchmarks/speed.py W1 W4 --only trimtab SB3        # some workloads, some libraries
 python benchmarks/speed.py W3 replay --compare HEAD~5      # a commit against the working tree
+python benchmarks/speed.py --peers FOLDER --device cuda     # on a GPU, beside SB3 and compiled TorchRL
 """
 
 import argparse
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -49,6 +51,7 @@ WHOLE = {
 }
 SECTIONS = [*WORKLOADS, *WHOLE, *PARTS]
 RLTOOLS = [f"RLtools, {back_end}" for back_end in ("mkl", "openblas", "generic")]
+ON_A_GPU = ["W2", "W3", "W9", "W10", "W12"], [OURS.name, EAGER.name, "SB3", "TorchRL, compiled"]
 PEERS = ["SB3", "SBX", "TorchRL", "TorchRL, compiled", "Tianshou", "RLlib"]
 
 
@@ -83,6 +86,7 @@ def groups(section):
     workload, number = WORKLOADS[section], int(section[1:].partition("-")[0])
     own_module = ["trimtab, own module"] * (workload.algorithm == "ppo" and number < 9)
     peers = {5: ["rejax"], 6: RLTOOLS, 7: RLTOOLS, 8: RLTOOLS, 9: ["SB3"], 10: ["SB3"], 11: ["sb3-contrib"]}
+    peers[12] = ["SB3", "TorchRL, compiled"]
     return [([f"train {section}"], [*own_module, EAGER.name, *peers.get(number, [*PEERS, tables.CEILING])])]
 
 
@@ -142,6 +146,9 @@ def parse():
     add("--install", action="store_true", help="install the peers there, and stop")
     add("--only", nargs="+", metavar="NAME", help="rows of the tables, such as SB3 or 'trimtab, off'")
     add("--compare", nargs="+", metavar="COMMIT", help="two commits, or one against the working tree")
+    add(
+        "--device", default="cpu", help="another one changes the default sections and rows to those for a GPU"
+    )
     add("--repeats", type=int, default=3, help="0 only fills the compile caches")
     add("--seconds", type=float, default=1.5, help="for each repeat of a workload; parts get a fifth")
     add("--results", type=Path, help="append to this JSON Lines file, and print all that it holds")
@@ -162,6 +169,10 @@ def main():
     if options.install:
         return install(options.peers)
     chosen = contenders(options.peers, options.isolate)
+    os.environ["SPEED_DEVICE"] = options.device
+    if options.device != "cpu":
+        options.sections = options.sections or ON_A_GPU[0]
+        options.only = options.only or [name for name in ON_A_GPU[1] if name in chosen]
     if options.only:
         if unknown := set(options.only) - set(chosen):
             parser.error(f"{unknown.pop()} cannot run here (see --peers). These can: {'; '.join(chosen)}")

@@ -20,6 +20,7 @@ LAYERS = [
         "text",
         "waiting",
         "peers",
+        "devices",
         "functional",
         "spaces",
     ),

@@ -44,7 +44,7 @@ def make(package, workload, seed=0):
     else:
         env = VecMonitor(DummyVecEnv([lambda: gym.make(workload.env)] * workload.num_envs))
     algorithm = getattr(importlib.import_module(package), name)
-    model = algorithm(policy, env, learning_rate=w.LEARNING_RATE, seed=seed, device="cpu", **settings)
+    model = algorithm(policy, env, learning_rate=w.LEARNING_RATE, seed=seed, device=w.DEVICE, **settings)
     model.set_logger(Logger(None, []))
     return model
 

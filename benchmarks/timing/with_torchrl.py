@@ -10,13 +10,34 @@ from tensordict.nn import TensorDictSequential as Sequential
 from torch import nn
 from torchrl import modules, objectives
 from torchrl.collectors import Collector
-from torchrl.data import LazyTensorStorage, ReplayBuffer
-from torchrl.envs import DoubleToFloat, GymWrapper, TransformedEnv
+from torchrl.data import Bounded, Composite, LazyTensorStorage, ReplayBuffer, Unbounded
+from torchrl.envs import DoubleToFloat, EnvBase, GymWrapper, TransformedEnv
 from torchrl.objectives.value import GAE, functional
 
 from timing import workloads as w
 
 torch.distributions.Distribution.set_default_validate_args(False)
+
+
+class Pendulum(EnvBase):
+    def __init__(self, count):
+        super().__init__(device=w.DEVICE, batch_size=[count])
+        self.observation_spec = Composite(observation=Unbounded((count, 3)), shape=[count])
+        self.action_spec, self.reward_spec = Bounded(-2, 2, (count, 1)), Unbounded((count, 1))
+
+    def _reset(self, data):
+        """All copies end together."""
+        self.state, self.time = w.swing_start(torch.rand(*self.batch_size, 2, device=self.device)), 0
+        return TensorDict({"observation": w.swing_seen(self.state)}, self.batch_size)
+
+    def _step(self, data):
+        (self.state, reward), self.time = w.swing(self.state, data["action"]), self.time + 1
+        done = torch.full_like(reward[:, None], self.time == w.PENDULUM_STEPS, dtype=torch.bool)
+        results = {"observation": w.swing_seen(self.state), "reward": reward[:, None], "done": done}
+        return TensorDict(results, self.batch_size)
+
+    def _set_seed(self, seed):
+        torch.manual_seed(seed)
 
 
 def make_env(make, count):
@@ -83,10 +104,18 @@ def make_networks(algorithm, env, hidden):
 class Agent:
     def __init__(self, option, workload):
         self.workload, compiled = workload, option == "compiled"
-        env = make_env(lambda: gym.make(workload.env), workload.num_envs)
-        policy, self.loss = make_networks(workload.algorithm, env, workload.hidden)
+        count = workload.num_envs
+        env = Pendulum(count) if workload.in_tensors else make_env(lambda: gym.make(workload.env), count)
+        with torch.device(w.DEVICE):
+            policy, self.loss = make_networks(workload.algorithm, env.to(w.DEVICE), workload.hidden)
+        graphs = {"mode": "reduce-overhead"} if w.DEVICE.startswith("cuda") else {}
         trained = [parameter for parameter in self.loss.parameters() if parameter.requires_grad]
-        optimizer = torch.optim.Adam(trained, lr=torch.tensor(w.LEARNING_RATE), fused=not compiled)
+        optimizer = torch.optim.Adam(
+            trained,
+            lr=torch.tensor(w.LEARNING_RATE, device=w.DEVICE),
+            fused=not compiled,
+            capturable=bool(graphs),
+        )
 
         def update(batch):
             losses = self.loss(batch)
@@ -96,17 +125,21 @@ class Agent:
             optimizer.step()
             optimizer.zero_grad()
 
-        self.update = torch.compile(update) if compiled else update
+        self.update = torch.compile(update, **graphs) if compiled else update
         frames = workload.chunk if workload.epochs else workload.update_every
-        self.batches = iter(Collector(env, policy, frames_per_batch=frames, compile_policy=compiled))
+        self.batches = iter(
+            Collector(env, policy, frames_per_batch=frames, compile_policy=compiled, device=w.DEVICE)
+        )
         if workload.epochs:
-            self.gae = GAE(gamma=0.99, lmbda=0.95, value_network=self.loss.critic_network)
+            self.gae = GAE(gamma=0.99, lmbda=0.95, value_network=self.loss.critic_network, device=w.DEVICE)
             return
         if workload.algorithm == "dqn":
             self.targets = objectives.HardUpdate(self.loss, value_network_update_interval=w.TARGET_EVERY // 4)
         else:
             self.targets = objectives.SoftUpdate(self.loss, tau=0.005)
-        self.replay = ReplayBuffer(storage=LazyTensorStorage(w.BUFFER_SIZE), batch_size=workload.batch_size)
+        self.replay = ReplayBuffer(
+            storage=LazyTensorStorage(w.BUFFER_SIZE, device=w.DEVICE), batch_size=workload.batch_size
+        )
         while len(self.replay) < w.LEARNING_STARTS:
             self.collect()
 
@@ -125,7 +158,7 @@ class Agent:
         with torch.no_grad():
             data = self.gae(self.rollout).reshape(-1)
         for _ in range(self.workload.epochs):
-            for rows in torch.randperm(len(data)).split(self.workload.batch_size):
+            for rows in torch.randperm(len(data), device=w.DEVICE).split(self.workload.batch_size):
                 self.update(data[rows])
         return self.workload.epochs * len(data) // self.workload.batch_size
 

@@ -18,11 +18,25 @@ def own_network(space, hidden=(64, 64)):
     return nn.Sequential(*(part for layer in layers for part in (layer, nn.Tanh())))
 
 
+class Pendulum(tt.TensorEnv):
+    observation_space, action_space = gym.spaces.Box(-8, 8, (3,)), gym.spaces.Box(-2, 2, (1,))
+    max_steps, noise_size = w.PENDULUM_STEPS, 2
+
+    def start(self, noise):
+        return w.swing_start(noise)
+
+    def step(self, state, action, noise):
+        return *w.swing(state, action), False
+
+    def observe(self, state):
+        return w.swing_seen(state)
+
+
 def make(option, workload, env=None, network=None, **options):
     name, settings = workload.algorithm, {"learning_rate": w.LEARNING_RATE, "hidden": workload.hidden}
     settings |= {"activation": workload.activation} if workload.activation else {}
     settings |= {"memory": "lstm", "memory_size": workload.lstm} if workload.lstm else {}
-    options |= {"precision": workload.precision} if workload.precision != "float32" else {}
+    settings |= {"precision": workload.precision} if workload.precision != "float32" else {}
     if name in ("ppo", "a2c"):
         settings |= {"rollout_steps": workload.rollout_steps, "shared_network": workload.atari}
         settings["network"] = own_network if option == "module" else network
@@ -43,11 +57,14 @@ def make(option, workload, env=None, network=None, **options):
         "redq": {"policy_delay": 1},
     }.get(name, {})
     algorithm, mode = getattr(tt, name.upper())(**settings), "auto" if option == "module" else option
-    return tt.Trainer(env or workload.env, algorithm, compile=mode, progress=False, **options)
+    return tt.Trainer(
+        env or workload.env, algorithm, compile=mode, device=w.DEVICE, progress=False, **options
+    )
 
 
 def trainer_of(option, workload, **options):
     env = f"trimtab/{workload.env}" if workload.own_env else workload.env
+    env = Pendulum if workload.in_tensors else env
     return make(option, workload, env, num_envs=workload.num_envs, **options)
 
 

@@ -20,6 +20,8 @@ def rate(job, seconds, clock):
     units, own_seconds, start = 0, 0.0, clock()
     while not units or clock() - start < seconds:
         done = job()
+        if os.environ.get("SPEED_DEVICE", "cpu") != "cpu":
+            sys.modules["torch"].accelerator.synchronize()
         done, spent = done if isinstance(done, tuple) else (done, 0.0)
         units, own_seconds = units + done, own_seconds + spent
     return units / (own_seconds or clock() - start)

@@ -1,10 +1,12 @@
 """What is measured. Every library takes its settings from here."""
 
+import os
 from dataclasses import dataclass, replace
 
 import gymnasium as gym
 import numpy as np
 
+DEVICE = os.environ.get("SPEED_DEVICE", "cpu")
 LEARNING_RATE = 3e-4
 EPSILON = 0.05
 BUFFER_SIZE = 100_000
@@ -28,6 +30,8 @@ class Workload:
     """Whether each library brings its own version of the environment."""
     lstm: int = 0
     precision: str = "float32"
+    in_tensors: bool = False
+    """Whether libraries that can step `swing` do so, on the device."""
 
     @property
     def atari(self):
@@ -59,6 +63,7 @@ WORKLOADS = {
     "W9-bf16": replace(W9, precision="bf16"),
     "W10": Workload("dqn", W9.env, (), 32, update_every=4),
     "W11": replace(W1, lstm=64),
+    "W12": Workload("ppo", W6.env, (256, 256), 8192, 1024, rollout_steps=32, epochs=4, in_tensors=True),
     # Shapes near those above, to show that nothing is tuned to one size.
     "W4-near": Workload("dqn", "Acrobot-v1", (96, 48), 50, update_every=4),
     "W5-near": replace(W1, own_env=True, hidden=(96, 48), num_envs=12, rollout_steps=100, batch_size=200),
@@ -98,6 +103,31 @@ def estimator_inputs(trajectories, steps):
     rng = np.random.default_rng(0)
     shape = (int(trajectories), int(steps))
     return *rng.standard_normal((3, *shape), dtype=np.float32), rng.random(shape) < 0.1
+
+
+PENDULUM_STEPS = 200
+
+
+def swing(state, torque):
+    """Pendulum-v1 in tensors: from [N, 2] angles and speeds, the next ones and the rewards."""
+    import torch
+
+    (angle, speed), torque = state.unbind(-1), torque[:, 0].clamp(-2, 2)
+    cost = ((angle + np.pi) % (2 * np.pi) - np.pi) ** 2 + 0.1 * speed**2 + 0.001 * torque**2
+    speed = (speed + 0.75 * angle.sin() + 0.15 * torque).clamp(-8, 8)
+    return torch.stack([angle + 0.05 * speed, speed], -1), -cost
+
+
+def swing_start(uniform):
+    import torch
+
+    return torch.stack([np.pi * (2 * uniform[:, 0] - 1), 2 * uniform[:, 1] - 1], -1)
+
+
+def swing_seen(state):
+    import torch
+
+    return torch.stack([state[:, 0].cos(), state[:, 0].sin(), state[:, 1]], -1)
 
 
 class Pixels(gym.Env):

@@ -2,7 +2,6 @@
 
 import math
 
-import numpy as np
 import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
@@ -47,8 +46,10 @@ class CQLLearner(Learner):
     def with_noise(self, batch: kit.Batch) -> kit.Batch:
         """For the proposals, [samples, B, actions]. The actor and the target each use one row more."""
         count, shape = self.settings.action_samples, batch.sample.shape
-        noise = torch.tensor(self.rng.standard_normal((2, count + 1, *shape), np.float32), device=self.device)
-        uniform = torch.tensor(2 * self.rng.random((count, *shape), np.float32) - 1, device=self.device)
+        noise, uniform = (
+            self.noise("normal", 2, count + 1, *shape),
+            2 * self.noise("uniform", count, *shape) - 1,
+        )
         return batch.replace(noise=noise[0], next_noise=noise[1], uniform=uniform)
 
     def update(self, batch: kit.Batch) -> dict[str, Tensor]:

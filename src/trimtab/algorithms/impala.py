@@ -43,7 +43,7 @@ class IMPALALearner(Learner):
 
     def learn(self, rollout: kit.Rollout, start: int, stop: int) -> None:
         settings, rollouts = self.settings, self.rollouts
-        whole = rollouts.batch(rollout, acted=rollout.outputs)
+        whole = rollouts.batch(rollout, acted=rollout.native.outputs)
         log_ratios = self.log_ratios(whole).reshape(rollout.rewards.shape)
         values, next_values = rollouts.values(rollout)
         targets, advantages = vtrace(

@@ -51,7 +51,7 @@ class PPOLearner(Learner):
             rollouts.minibatches(targets.shape, settings.minibatch_size) for _ in range(settings.epochs)
         ]
         batch = rollouts.batch(
-            rollout, epochs[0][0], advantage=advantages, target=targets, acted=rollout.outputs
+            rollout, epochs[0][0], advantage=advantages, target=targets, acted=rollout.native.outputs
         )
         kl = (self.kernel if self.kernel.serves(batch) else self).optimize(batch, epochs)
         if (wanted := settings.adaptive_kl) is not None:

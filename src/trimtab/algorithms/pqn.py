@@ -58,9 +58,11 @@ class PQNLearner(Learner):
         settings, rollouts, cut = self.settings, self.rollouts, rollout.truncated
         self.metrics.log("train/epsilon", settings.at("epsilon", self.steps), "last")
         # Acting has valued all but the observations after the last row and after truncations.
-        next_values = np.concatenate([rollout.outputs[1:].max(-1), self.best(rollout.inputs, -1)[None]])
+        native = rollout.native
+        acted = self.tensor(native.outputs[1:]).amax(-1)
+        next_values = torch.cat([acted, self.best(native.inputs, -1)[None]])
         if cut.any():
-            next_values[cut] = self.best(rollout.finals, cut)
+            next_values[cut] = self.best(native.finals, cut)
         rewards, ends = rollouts.rewards(rollout), (rollout.terminated, cut)
         targets = td_lambda(rewards, next_values, *ends, gamma=settings.gamma, lam=settings.td_lambda)
         rows = torch.cat(
@@ -69,9 +71,9 @@ class PQNLearner(Learner):
         self.record(self.step.over(rollouts.batch(rollout, rows[0], target=targets), rows=rows))
 
     @torch.no_grad()
-    def best(self, inputs: dict[str, np.ndarray], where: np.ndarray | int) -> np.ndarray:
-        tensors = {k: torch.from_numpy(inputs[k][where]).to(self.device) for k in self.policy.input_spaces}
-        return self.policy.eval().outputs(tensors)[0].amax(-1).cpu().numpy()
+    def best(self, inputs: dict[str, np.ndarray], where: np.ndarray | int) -> Tensor:
+        tensors = {name: self.tensor(inputs[name][where]) for name in self.policy.input_spaces}
+        return self.policy.eval().outputs(tensors)[0].amax(-1)
 
     def update(self, batch: kit.Batch) -> dict[str, Tensor]:
         q, _ = self.policy.evaluate(batch.inputs, batch.ended)

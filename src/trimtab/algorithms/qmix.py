@@ -147,7 +147,7 @@ class QMIXLearner(Learner):
             drawn = self.replay.sample(self.sequences).actions
             # [time, sequences × agents, ...]
             batch = {k: torch.from_numpy(v).transpose(0, 1).flatten(1, 2) for k, v in drawn.items()}
-            self.record(self.step(kit.Batch({k: v.contiguous().to(self.device) for k, v in batch.items()})))
+            self.record(self.step(kit.Batch({k: self.tensor(v.contiguous()) for k, v in batch.items()})))
 
     def update(self, batch: kit.Batch) -> dict[str, Tensor]:
         policy, errors, totals = self.policy, [], []

@@ -46,8 +46,8 @@ class REDQLearner(Learner):
 
     def learn(self, rollout: kit.Rollout, start: int, stop: int) -> None:
         for number, batch in self.replay.batches(rollout, start, stop):
-            members = self.rng.permutation(self.settings.critics)[: self.settings.subset]
-            self.record(self.step(batch.replace(members=torch.from_numpy(members).to(self.device))))
+            members = self.permutation(self.settings.critics)[: self.settings.subset]
+            self.record(self.step(batch.replace(members=members)))
             if number % self.settings.policy_delay == 0:
                 self.record(self.actor_step(batch))
 

@@ -68,9 +68,7 @@ class SARSALearner(Learner):
         values, cut, policy = np.zeros_like(rollout.rewards, np.float32), rollout.truncated, self.policy
         if cut.any():
             explorer: Any = policy.distribution.parts[0]
-            finals = {
-                k: torch.from_numpy(rollout.finals[k][cut]).to(self.device) for k in policy.input_spaces
-            }
+            finals = {name: self.tensor(rollout.finals[name][cut]) for name in policy.input_spaces}
             q, _ = policy.eval().outputs(finals)
             values[cut] = (
                 (explorer.probabilities(q, getattr(self.floats, self.level)) * q).sum(-1).cpu().numpy()

@@ -105,7 +105,7 @@ class TD7Learner(Learner):
         super().__init__(settings, context, policy)
         self.replay = kit.Replay(self, noise=["next_noise"])
         self.encoder = copy.deepcopy(self.actor.fixed).requires_grad_(True)
-        self.critics = Critics(policy, settings.embedding_size).to(self.device)
+        self.critics = Critics(policy, settings.embedding_size)
         self.target_critics, self.target_actor = kit.Target(self.critics), kit.Target(policy.network.module)
         self.encoder_adam = self.optimizer(self.encoder, "encoder")
         self.critic_adam = self.optimizer(self.critics, "critics")

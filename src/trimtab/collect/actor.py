@@ -1,7 +1,7 @@
 """The acting step: from one row of a rollout's inputs to that row's actions."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ import torch
 from trimtab.compute.cpu.program import Loop
 from trimtab.compute.step import Compute, Tensors, tensors_over
 from trimtab.data.rollout import Rollout
+from trimtab.devices import Column, supported
 from trimtab.policies.policy import MEMORY, Policy
 from trimtab.spaces.layout import Arrays
 
@@ -17,7 +18,7 @@ Exploration = dict[str, float]
 
 
 class Actor(Protocol):
-    def begin(self, rollout: Rollout, noise: np.ndarray) -> None:
+    def begin(self, rollout: Rollout, noise: Column) -> None:
         """Called before each rollout, once the policy is up to date. `noise` is [T, N, noise size]."""
 
     def explore(self, exploration: Exploration) -> None: ...
@@ -52,8 +53,8 @@ class TorchActor:
 
     def __init__(self, policy: Policy, compute: Compute, num_envs: int, exploration: Exploration) -> None:
         self.policy = policy
-        self.fixed = {f"#{name}": torch.tensor(float(value)) for name, value in exploration.items()}
-        self._levels: Any = {name: self.fixed[f"#{name}"].view(1).numpy().data for name in exploration}
+        self.fixed = {f"#{k}": torch.tensor(float(v), device=policy.device) for k, v in exploration.items()}
+        self._levels = dict(exploration)
         self.step = compute.step("act", self._act, policy, training=False)
 
     def _act(self, inputs: Tensors) -> Tensors:
@@ -64,18 +65,22 @@ class TorchActor:
         results |= {"#samples": samples.float(), "#outputs": outputs.float()}
         return results if memory is None else results | {MEMORY: memory.float()}
 
-    def begin(self, rollout: Rollout, noise: np.ndarray) -> None:
+    def begin(self, rollout: Rollout, noise: Column) -> None:
         self.touched = self.step.refresh()
         rows = {name: rollout.inputs[name] for name in self.policy.input_spaces} | {"#noise": noise}
         into = rollout.actions | {"#samples": rollout.samples, "#outputs": rollout.outputs}
         if self.policy.recurrent:
             into[MEMORY] = rollout.inputs[MEMORY][1:]
         self.rows = self.step.repeat(self.fixed, tensors_over(rows), tensors_over(into))
-        self._dtypes = {name: self.rows.into[name].dtype for name in rollout.actions}
+        self._dtypes = {
+            name: supported(self.rows.into[name].dtype, self.policy.device) for name in rollout.actions
+        }
 
     def explore(self, exploration: Exploration) -> None:
-        for name, value in exploration.items():
-            self._levels[name][0] = value
+        if exploration != self._levels:
+            self._levels = dict(exploration)
+            for name, value in exploration.items():
+                self.fixed[f"#{name}"].fill_(value)
 
     def act(self, t: int) -> None:
         self.rows(t, t + 1)

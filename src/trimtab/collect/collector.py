@@ -9,6 +9,7 @@ import numpy as np
 
 from trimtab.collect.actor import Actor, Exploration, blank_rollout
 from trimtab.data.rollout import Rollout
+from trimtab.devices import fetch, put
 from trimtab.envs.base import Envs
 from trimtab.envs.interface import all_finite
 from trimtab.errors import TrimtabError
@@ -17,6 +18,8 @@ from trimtab.metrics.metrics import Metrics
 from trimtab.policies.look_back import LookBack
 from trimtab.policies.policy import MEMORY, Policy
 from trimtab.spaces.layout import Arrays
+
+BAD_ACTION = "The policy chose a NaN or infinite action. Check your network and transforms."
 
 
 class Collector:
@@ -55,20 +58,7 @@ class Collector:
     ) -> Iterator[tuple[Rollout, int, int]]:
         """The run's rollout with this number, each time that it has `stride` new rows, with their range."""
         envs, actor, lessons = self.envs, self.actor, self.envs.lessons
-        if not self.started:
-            envs.start()
-            self._open_episodes(list(range(envs.size)))
-        if self._rollouts is None or len(self._rollouts[0].rewards) != steps:
-            self._rollouts = self._allocate(steps)
-        rollout, raw = self._rollouts
-        for arrays, current in ((raw.inputs, envs.current), (rollout.inputs, self.current)):
-            for name, array in current.items():
-                arrays[name][0] = array
-        raw.terminated[:] = raw.truncated[:] = False
-        actor.begin(rollout, envs.policy_noise(self.policy.distribution.draw_noise, steps, number))
-        actor.explore(exploration)
-        envs.open(raw)
-
+        rollout, raw = self._begin(steps, number, exploration)
         recurrent, env_seconds = self.policy.recurrent, 0.0
         loops = envs.loops and not (recurrent or self.history)
         for start in range(0, steps, stride):
@@ -88,14 +78,31 @@ class Collector:
                     rollout.finals[MEMORY][t] = rollout.inputs[MEMORY][t + 1]
                     rollout.inputs[MEMORY][t + 1, ended] = 0
             if not all_finite(rollout.samples[start:stop]):
-                raise TrimtabError(
-                    "The policy chose a NaN or infinite action. Check your network and transforms."
-                )
+                raise TrimtabError(BAD_ACTION)
             yield rollout, start, stop
+        self._finish(rollout, raw, env_seconds)
 
-        envs.finish(raw)
+    def _begin(self, steps: int, number: int, exploration: Exploration) -> tuple[Any, Any]:
+        envs = self.envs
+        if not self.started:
+            envs.start()
+            self._open_episodes(list(range(envs.size)))
+        if self._rollouts is None or len(self._rollouts[0].rewards) != steps:
+            self._rollouts = self._allocate(steps)
+        rollout, raw = self._rollouts
+        for columns, current in ((raw.inputs, envs.current), (rollout.inputs, self.current)):
+            for name, array in current.items():
+                columns[name][0] = put(array, self.policy.device) if envs.resident else array
+        raw.terminated[:] = raw.truncated[:] = False
+        self.actor.begin(rollout, envs.policy_noise(self.policy.distribution, steps, number))
+        self.actor.explore(exploration)
+        envs.open(raw)
+        return rollout, raw
+
+    def _finish(self, rollout: Rollout, raw: Rollout, env_seconds: float) -> None:
+        self.envs.finish(raw)
         for name, array in self.current.items():
-            array[...] = rollout.inputs[name][-1]
+            array[...] = fetch(rollout.native.inputs[name][-1])
         self._log(raw, env_seconds)
 
     def _first_inputs(self, raw: Arrays, which: Any) -> Arrays:

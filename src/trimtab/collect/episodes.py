@@ -12,7 +12,7 @@ from trimtab.envs import atari
 from trimtab.envs.base import Envs
 from trimtab.envs.factory import open_envs
 from trimtab.envs.games import Games
-from trimtab.envs.interface import Interface, Reader, episode_seed, spaces_of
+from trimtab.envs.interface import Interface, Reader, episode_seed
 from trimtab.envs.task import Task
 from trimtab.errors import TrimtabError
 from trimtab.policies.policy import Policy
@@ -89,7 +89,7 @@ class _Game:
         self.player, self.envs, self.plan = player, envs, plan
         self.scenarios = envs.task.scenarios(plan.split)
         self.rows: dict[int, dict[str, Any]] = {}
-        spaces = spaces_of(envs.env)
+        spaces = envs.spaces()
         if isinstance(player, Policy):
             check_fit(player.observations, Layout(spaces[0]), player.private)
             check_fit(player.actions, Layout(spaces[1], "action"))

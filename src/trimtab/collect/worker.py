@@ -11,10 +11,12 @@ import torch
 from trimtab.collect.actor import Actor, ActorFactory, Exploration, blank_rollout
 from trimtab.collect.collector import Collector
 from trimtab.collect.episodes import Plan, play
+from trimtab.collect.resident import ResidentCollector
 from trimtab.compute.scope import torch_scope
 from trimtab.compute.state import undone
 from trimtab.compute.step import Compute
 from trimtab.data.rollout import Rollout
+from trimtab.devices import Column, put_all
 from trimtab.envs.base import Envs
 from trimtab.envs.factory import open_envs
 from trimtab.envs.interface import Interface, Reader
@@ -92,7 +94,9 @@ class Worker:
             envs.compute = compute
             envs.prepare(Reader(spec.interface, policy.distribution.choice_sizes()))
             actor = spec.make_actor(policy, compute, envs.size, spec.exploration)
-            self.collector = Collector(envs, policy, actor, Metrics())
+            self.collector = (ResidentCollector if envs.resident else Collector)(
+                envs, policy, actor, Metrics()
+            )
 
     def rehearse(self) -> None:
         rehearse(self.collector.actor, self.policy, self.spec, self.spec.envs_each)
@@ -116,7 +120,7 @@ class Worker:
                 valid = slice(rollout.valid.size) if rollout.valid.all() else np.flatnonzero(rollout.valid)
                 seen = {
                     name: array.reshape(-1, *array.shape[2:])[valid]
-                    for name, array in rollout.inputs.items()
+                    for name, array in rollout.native.inputs.items()
                     if name in self.policy.transforms.stored_spaces
                 }
                 summaries = summarize(self.policy, seen, self.device)
@@ -148,10 +152,10 @@ class Worker:
         self.collector.envs.close()
 
 
-def summarize(policy: Policy, seen: dict[str, np.ndarray], device: torch.device) -> list[Any]:
+def summarize(policy: Policy, seen: dict[str, Column], device: torch.device) -> list[Any]:
     if policy.transforms.training:
         policy.transforms.eval()
-    return policy.transforms.summarize({k: torch.from_numpy(v).to(device) for k, v in seen.items()})
+    return policy.transforms.summarize(put_all(seen, device))
 
 
 def rehearse(actor: Actor, policy: Policy, spec: WorkerSpec, columns: int) -> None:

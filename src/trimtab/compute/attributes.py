@@ -17,6 +17,8 @@ import torch
 from gymnasium.wrappers.utils import RunningMeanStd
 from torch import Tensor, nn
 
+from trimtab.devices import CPU, put
+
 _LIBRARIES = {"torch", "numpy", "gymnasium", "trimtab", *sys.stdlib_module_names}
 _BOOKKEEPING = set(vars(nn.Module()))
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "deque": deque}
@@ -89,7 +91,7 @@ def attributes_of(module: nn.Module) -> dict[str, dict[Any, Any]]:
     for place, _, key, value in _slots(module):
         state = value if _is_data(value) else _generator_state(value)
         if state is not None or value is None:
-            found.setdefault(place, {})[key] = _packed(state)
+            found.setdefault(place, {})[key] = pack(state)
     return found
 
 
@@ -103,9 +105,9 @@ def load_attributes(module: nn.Module, stored: dict[str, dict[Any, Any]]) -> Non
             present = key in owner if isinstance(owner, dict) else key < len(owner)
             old = owner[key] if present else None
             if _generator_state(old) is not None:
-                _set_generator(old, _unpacked(packed, None))
+                _set_generator(old, unpack(packed, None))
                 continue
-            new = _unpacked(packed, old)
+            new = unpack(packed, old)
             if isinstance(owner, dict) or (present and isinstance(owner, list)):
                 owner[key] = new
 
@@ -180,23 +182,24 @@ def _set_generator(value: Any, state: Any) -> None:
         )
 
 
-def _packed(value: Any) -> Any:
+def pack(value: Any) -> Any:
     """Tensors and containers become [kind, contents], as stored files keep neither apart."""
     if isinstance(value, Tensor):
         return ["tensor", value.detach().cpu().numpy().copy()]
     if isinstance(value, dict):
-        return ["dict", {key: _packed(item) for key, item in value.items()}]
+        return ["dict", {key: pack(item) for key, item in value.items()}]
     if isinstance(value, list | tuple | deque):
-        return [type(value).__name__, [_packed(item) for item in value]]
+        return [type(value).__name__, [pack(item) for item in value]]
     return value.copy() if isinstance(value, np.ndarray) else value
 
 
-def _unpacked(packed: Any, old: Any) -> Any:
+def unpack(packed: Any, old: Any = None, device: torch.device = CPU) -> Any:
+    """Into `old`, as far as that fits. Other tensors go to the device."""
     if not isinstance(packed, list):
         return packed.copy() if isinstance(packed, np.ndarray) else packed
     kind, contents = packed
     if kind == "tensor":
-        new = torch.tensor(contents, device=getattr(old, "device", None))
+        new = put(torch.tensor(contents), old.device if isinstance(old, Tensor) else device)
         if not isinstance(old, Tensor) or (old.shape, old.dtype) != (new.shape, new.dtype):
             return new
         if not torch.equal(old, new):
@@ -204,14 +207,14 @@ def _unpacked(packed: Any, old: Any) -> Any:
         return old
     if kind == "dict":
         before = old if isinstance(old, dict) else {}
-        entries = {key: _unpacked(item, before.get(key)) for key, item in contents.items()}
+        entries = {key: unpack(item, before.get(key), device) for key, item in contents.items()}
         before.clear()
         before.update(entries)
         return before
     alike = type(old) is _SEQUENCES[kind]
     # Rows of a list that grows may share their tensors, so only one of the same length is filled in place.
     olds = old if alike and len(old) == len(contents) else [None] * len(contents)
-    items = [_unpacked(item, before) for item, before in zip(contents, olds, strict=True)]
+    items = [unpack(item, before, device) for item, before in zip(contents, olds, strict=True)]
     if not alike or kind == "tuple":
         return _SEQUENCES[kind](items)
     old.clear()

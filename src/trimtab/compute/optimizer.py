@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
+from trimtab.devices import wide
 from trimtab.errors import TrimtabError
 from trimtab.peers import averaged, present
 
@@ -60,7 +61,7 @@ class Adam(nn.Module):
             self.register_buffer(name, like.new_zeros(0))
         for name in ("count", "faults"):
             self.register_buffer(name, like.new_zeros((), dtype=torch.int64))
-        self.register_buffer("constants", like.new_zeros(5, dtype=torch.float64), persistent=False)
+        self.register_buffer("constants", wide(like.new_zeros(5)), persistent=False)
         self.configure(betas, eps, weight_decay, max_grad_norm)
         self.witnessed: list[Witnessed] | None = None
         self.trained: list[Tensor] = []
@@ -171,7 +172,7 @@ class Adam(nn.Module):
         # A branch would need a device sync and could not be traced, so a fault scales every change by 0.
         finite = (norm + loss.reshape(())).abs() < torch.inf
         self.faults.add_(~finite)
-        count, gate = self.count.add_(finite), finite.double()
+        count, gate = self.count.add_(finite), wide(finite)
         beta1, beta2, floor, decay, limit = self.constants.unbind()
         clip = ((norm + 1e-6).reciprocal() * limit.to(norm.dtype)).clamp(max=1.0) if self.clips else gate
         # Stacked so that the compiler works them out once, and not again for each weight.
@@ -182,7 +183,7 @@ class Adam(nn.Module):
         self.second.lerp_(gradient.square_(), second_rate)
 
         for (missed, prefix), (weights, first, second) in self._groups():
-            age = (count - missed).clamp(min=1).double()
+            age = wide((count - missed).clamp(min=1))
             rate = gate * (self.rates[prefix] if prefix else learning_rate).reshape(())
             root_correction = (1 - beta2**age).sqrt()
             sizes = rate * root_correction / (1 - beta1**age), floor * root_correction

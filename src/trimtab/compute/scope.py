@@ -32,6 +32,8 @@ def forked_generators(device: torch.device) -> Iterator[list[torch.Generator]]:
         torch.cuda.init()
         index = torch.cuda.current_device() if device.index is None else device.index
         generators.append(torch.cuda.default_generators[index])
+    elif device.type == "mps":
+        generators.append(torch.mps._get_default_mps_generator())
     states = [generator.get_state() for generator in generators]
     try:
         yield generators

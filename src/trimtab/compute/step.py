@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -11,10 +10,12 @@ from trimtab.compute.checks import check_update, first_difference, movements
 from trimtab.compute.cpu.cache import has_compiler
 from trimtab.compute.cpu.memory import Uncompilable
 from trimtab.compute.cpu.program import Loop, Program
+from trimtab.compute.cuda import Graph
 from trimtab.compute.optimizer import Adam
 from trimtab.compute.scope import give_back_memory, in_step
 from trimtab.compute.state import tensors_of, undone
 from trimtab.compute.watch import Watch
+from trimtab.devices import Column, put, put_all
 from trimtab.errors import TrimtabError, notify
 from trimtab.peers import present
 from trimtab.waiting import waiting
@@ -22,6 +23,7 @@ from trimtab.waiting import waiting
 Mode = Literal["auto", "on", "off"]
 Tensors = dict[str, Tensor]
 Function = Callable[[Any], Tensors]
+COMPILED = Program, Graph
 
 
 class Compute:
@@ -50,6 +52,7 @@ class Compute:
         """Kernels serve where there is no compiler, and in the runs that began with them."""
         return (
             self.mode != "off"
+            and self.device.type == "cpu"
             and present().count == 1
             and (self.paths[name] == "fused" if name in self.paths else not has_compiler())
         )
@@ -82,7 +85,7 @@ class Step:
 
     def __call__(self, inputs: Tensors) -> Tensors:
         run = self._run
-        if type(run) is Program and not run.follows():
+        if isinstance(run, COMPILED) and not run.follows():
             run = self._run = None
         return (self.chosen(lambda: inputs) if run is None or self._frozen else run)(inputs)
 
@@ -110,9 +113,12 @@ class Step:
 
         Results that `into` has no room for are added to it.
         """
-        if type(self._run) is Program and not self._run.follows(thoroughly=True):
-            self._run = None
+        self._follow()
         return Repeated(self, fixed, rows, into)
+
+    def _follow(self) -> None:
+        if isinstance(self._run, COMPILED) and not self._run.follows(thoroughly=True):
+            self._run = None
 
     def over(self, fixed: Tensors, /, **rows: Tensor) -> Tensors:
         """The results of a step for each row, stacked."""
@@ -136,8 +142,7 @@ class Step:
 
     def refresh(self) -> bool:
         """Call it once the user's code may have run. True if the module was touched: the choice is open."""
-        if type(self._run) is Program and not self._run.follows(thoroughly=True):
-            self._run = None
+        self._follow()
         if touched := self._watch.touched():
             self._modes, self._run = _modes(self.module, self.training), None
         return touched
@@ -227,14 +232,15 @@ class Step:
         compute.paths[self.name] = "compiled"
         return compiled
 
-    def _compile(self, inputs: Tensors) -> Program:
-        if self.compute.device.type != "cpu":
-            raise Uncompilable(
-                f"steps are compiled for the CPU only, and the device is {self.compute.device}"
-            )
+    def _compile(self, inputs: Tensors) -> Function:
+        device = self.compute.device
+        if device.type != "cpu" and self.training and present().count > 1:
+            raise Uncompilable("a graph would leave out the exchange with the other learners")
         try:
             with undone(self.module):
-                return Program(self.name, self._eager, _cloned(inputs))
+                if device.type == "cpu":
+                    return Program(self.name, self._eager, _cloned(inputs))
+                return Graph(self.name, self._eager, _cloned(inputs), device)
         except (RuntimeError, NotImplementedError) as error:
             raise Uncompilable(f"it could not be traced ({_summary(error)})") from error
 
@@ -259,7 +265,7 @@ class Step:
 
 
 class Repeated:
-    """Call it with a range of rows. Once compiled, it does not return to Python between them."""
+    """Call it with a range of rows. Compiled for the CPU, it does not return to Python between them."""
 
     def __init__(self, step: Step, fixed: Tensors, rows: Tensors, into: Tensors) -> None:
         self.step, self.fixed, self.rows, self.into = step, fixed, rows, into
@@ -289,8 +295,14 @@ class Repeated:
         if start < stop and (loop := self.loop(start)):
             return loop(start, stop)
         for t in range(start, stop):
-            for key, result in self._run(self._inputs(t)).items():
-                self._room(key, result.shape, result.dtype)[t] = result
+            if isinstance(self._run, Graph):  # It keeps its own copy of `fixed`, which may be large.
+                row = {key: rows[t] for key, rows in self.rows.items()}
+                results = self._run.replay(self.fixed | row if t == start else row)
+            else:
+                results = self._run(self._inputs(t))
+            for key, result in results.items():
+                room = self._room(key, result.shape, result.dtype)
+                room[t] = result.to(room.device)
 
     def _room(self, key: str, shape: torch.Size, dtype: torch.dtype) -> Tensor:
         if key not in self.into:
@@ -300,14 +312,14 @@ class Repeated:
     def _inputs(self, t: int) -> Tensors:
         # Copies, as the last bit of a BLAS product can depend on where its operands lie in memory.
         device = self.step.compute.device
-        inputs = {key: tensor.to(device) for key, tensor in self.fixed.items()}
-        return type(self.fixed)(
-            inputs | {key: rows[t].to(device, copy=True) for key, rows in self.rows.items()}
-        )
+        row = {key: put(rows[t], device).clone() for key, rows in self.rows.items()}
+        return type(self.fixed)(put_all(self.fixed, device) | row)
 
 
-def tensors_over(arrays: dict[str, np.ndarray]) -> Tensors:
-    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+def tensors_over(columns: dict[str, Column]) -> Tensors:
+    return {
+        name: each if isinstance(each, Tensor) else torch.from_numpy(each) for name, each in columns.items()
+    }
 
 
 def _modes(module: nn.Module, training: bool) -> list[tuple[dict[str, object], bool]]:

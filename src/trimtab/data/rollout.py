@@ -1,12 +1,13 @@
 """A rollout: preallocated, time-major arrays for T steps of N environments."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from trimtab.devices import Column, fetch
 from trimtab.spaces.layout import Arrays
 
 
@@ -43,6 +44,11 @@ class Rollout:
     def ended(self) -> np.ndarray:
         return self.terminated | self.truncated
 
+    @property
+    def native(self) -> "Rollout":
+        """With its columns as tensors on an accelerator, if it was collected there."""
+        return self
+
     def successors(self) -> Arrays:
         """[T, N, ...] by field: the observation that each step really led to."""
         ended = self.ended
@@ -57,12 +63,50 @@ class Rollout:
         if len(parts) == 1:
             return parts[0]
         joined: dict[str, Any] = {}
-        for field in dataclasses.fields(Rollout):
-            values = [getattr(part, field.name) for part in parts]
-            if field.name == "steps":
-                continue
+        for name in COLUMNS:
+            values = [getattr(part, name) for part in parts]
             if isinstance(values[0], dict):
-                joined[field.name] = {k: np.concatenate([value[k] for value in values], 1) for k in values[0]}
+                joined[name] = {k: np.concatenate([value[k] for value in values], 1) for k in values[0]}
             else:
-                joined[field.name] = np.concatenate(values, 1)
+                joined[name] = np.concatenate(values, 1)
         return Rollout(**joined)
+
+
+COLUMNS = [field.name for field in dataclasses.fields(Rollout) if field.name != "steps"]
+
+
+def _mapped(function: Callable[[Column], Column], part: Any) -> Any:
+    return (
+        {name: function(column) for name, column in part.items()}
+        if isinstance(part, dict)
+        else function(part)
+    )
+
+
+def mapped(rollout: Rollout, function: Callable[[Column], Column]) -> Any:
+    """A rollout with the function applied to every column."""
+    return Rollout(
+        **{name: _mapped(function, getattr(rollout, name)) for name in COLUMNS}, steps=rollout.steps
+    )
+
+
+class _Fetched(Rollout):
+    """Each attribute is copied from the accelerator when it is first read, and never if it is not."""
+
+    def __init__(self, native: Rollout) -> None:
+        self._native = native
+
+    @property
+    def native(self) -> Rollout:
+        return self._native
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in COLUMNS:
+            raise AttributeError(name)
+        setattr(self, name, arrays := _mapped(fetch, getattr(self._native, name)))
+        return arrays
+
+
+def on_host(tensors: Any) -> Rollout:
+    """A rollout of tensors, seen as one of arrays."""
+    return mapped(tensors, fetch) if tensors.valid.is_cpu else _Fetched(tensors)

@@ -9,8 +9,9 @@ import numpy as np
 
 from trimtab.compute.cpu.program import Loop
 from trimtab.data.rollout import Rollout
+from trimtab.devices import Column, fetch
 from trimtab.envs import atari
-from trimtab.envs.interface import Interface, Reader, layers_of
+from trimtab.envs.interface import Interface, Reader, layers_of, spaces_of
 from trimtab.envs.logs import SUCCESS, SUCCESS_RATE, EpisodeLog
 from trimtab.envs.orders import Order, carry_out, repeat, values_for, without_superseded
 from trimtab.envs.task import Task
@@ -45,6 +46,8 @@ class Envs:
     """Whether `begin` and `advance` must be given every column."""
     loops = False
     """Whether `run` can take many rows without returning to Python."""
+    resident = False
+    """Whether training gives it rollouts of tensors, with `write_step` and `check_rows` for `step`."""
     compute: Any = None
     """In training, how the run's steps are compiled. It is set before `prepare`."""
 
@@ -65,6 +68,10 @@ class Envs:
         """While a state is loaded: the orders that these environments have yet to catch up on."""
         self.whereabouts: Callable[[int], str] | None = None
         """Names a column in an error, if not by its index."""
+
+    def spaces(self) -> tuple[Any, Any]:
+        """One column's observation and action spaces."""
+        return spaces_of(self.env)
 
     def interface(self) -> Interface:
         """May reset an environment, as only that shows whether `info` holds a mask."""
@@ -90,8 +97,9 @@ class Envs:
         """Begin an episode in every column."""
         raise NotImplementedError
 
-    def policy_noise(self, draw: Callable[..., np.ndarray], steps: int, number: int) -> np.ndarray:
+    def policy_noise(self, distribution: Any, steps: int, number: int) -> Column:
         """[T, N, noise size], for the rollout with this number."""
+        draw = distribution.draw_noise
         return np.stack([draw(stream(self.seed, "noise", index, number), steps) for index in self.indices], 1)
 
     def open(self, rollout: Rollout) -> None:
@@ -105,10 +113,18 @@ class Envs:
         """Take the actions of row t and fill in what follows from them. True if an episode ended."""
         raise NotImplementedError
 
+    def write_step(self, rollout: Rollout, t: int) -> None:
+        """`step`, with no value read on the host."""
+        raise NotImplementedError
+
+    def check_rows(self, rollout: Rollout, start: int, stop: int) -> bool:
+        """Name the first fault in the rows that were so written. True if an episode ended in them."""
+        raise NotImplementedError
+
     def finish(self, rollout: Rollout) -> None:
         """Take note of a whole rollout."""
         for name, array in self.current.items():
-            array[...] = rollout.inputs[name][-1]
+            array[...] = fetch(rollout.native.inputs[name][-1])
 
     def begin(self, openings: Mapping[int, Opening]) -> None:
         """Begin these episodes, by column."""

@@ -11,6 +11,7 @@ from trimtab.envs.plain import PlainEnvs
 from trimtab.envs.task import Task
 from trimtab.envs.tensor import TensorEnvs
 from trimtab.envs.tensor_env import TensorEnv
+from trimtab.envs.tensor_vector import TensorVectorEnvs, returns_tensors
 from trimtab.envs.vector import VectorEnvs
 from trimtab.errors import TrimtabError
 
@@ -32,7 +33,9 @@ def open_envs(
             f"not {type(env).__name__}."
         )
     try:
-        return kind(task, env, seed, num_envs, workers, worker)
+        return (TensorVectorEnvs if returns_tensors(env) else kind)(
+            task, env, seed, num_envs, workers, worker
+        )
     except BaseException:
         task.release(env)
         raise

@@ -104,9 +104,11 @@ class Interface:
     """The field, added to their own observation, that only a central critic sees."""
 
     @classmethod
-    def of(cls, env: Any, options: dict[str, Any] | None = None, reset: Reset = reset) -> "Interface":
+    def of(
+        cls, env: Any, options: dict[str, Any] | None = None, reset: Reset = reset, spaces: Any = None
+    ) -> "Interface":
         """May reset the environment once, as only that shows whether `info` holds a mask."""
-        observation_space, action_space = spaces_of(env)
+        observation_space, action_space = spaces or spaces_of(env)
         observations, actions = Layout(observation_space), Layout(action_space, "action")
         source: MaskSource | None = None
         if not all(isinstance(leaf.space, gym.spaces.Box) for leaf in actions.leaves.values()):

@@ -1,6 +1,7 @@
 """A TensorEnv's copies as columns. Stepping, resetting and recording them is one step, which compiles."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,12 @@ from trimtab.compute.attributes import attributes_of, load_attributes
 from trimtab.compute.cpu.program import Loop
 from trimtab.compute.step import Compute, Tensors, tensors_over
 from trimtab.data.rollout import Rollout
+from trimtab.devices import CPU, fetch, moved, noise, put, put_all, supported
 from trimtab.envs import masks
-from trimtab.envs.base import Envs, require_even
+from trimtab.envs.base import require_even
 from trimtab.envs.digests import digest
-from trimtab.envs.interface import Interface, Reader, all_finite
+from trimtab.envs.in_tensors import InTensors
+from trimtab.envs.interface import Interface, Reader
 from trimtab.envs.masks import MASK
 from trimtab.envs.orders import Order, values_for
 from trimtab.envs.scenarios import Shuffled
@@ -44,7 +47,7 @@ class _Copies(nn.Module):
         self.register_buffer("position", torch.tensor(indices))
 
 
-class TensorEnvs(Envs):
+class TensorEnvs(InTensors):
     loops = True
     compute: Compute
 
@@ -52,7 +55,8 @@ class TensorEnvs(Envs):
         self, task: Task, env: TensorEnv, seed: int, num_envs: int, workers: int, worker: int
     ) -> None:
         super().__init__(task, env, seed, require_even(num_envs, workers), workers, worker)
-        self.calls, self.copies = Calls(env.eval(), self.size), _Copies(env, self.indices)
+        self.calls, self.copies = Calls(moved(env, CPU).eval(), self.size), _Copies(env, self.indices)
+        self.device = CPU
         self.scenarios = stacked(task.splits["train"]) if "train" in task.splits else None
         if self.scenarios:
             count = len(task.splits["train"])
@@ -60,7 +64,7 @@ class TensorEnvs(Envs):
             passes = min(MOST_PASSES, -(-LONGEST_ORDER // count))
             self.order = torch.tensor([shuffled[position] for position in range(passes * count)])
         with torch.no_grad():
-            first = self._fresh(torch.from_numpy(self._noise("start", 1)[0, 0]))
+            first = self._fresh(self._noise("start", 1)[0, 0])
         self.keys = list(first)
         self._carried: dict[str, np.ndarray] = {}  # What each copy's open episode has logged so far.
         for number, part in enumerate(first.values()):
@@ -79,17 +83,24 @@ class TensorEnvs(Envs):
 
     def prepare(self, reader: Reader) -> None:
         super().prepare(reader)
+        self.device = device = self.compute.device
+        self.resident = device.type != "cpu"
+        moved(self.copies, device)
+        if self.scenarios:
+            self.scenarios, self.order = put_all(self.scenarios, device), self.order.to(device)
         self.simulate = self.compute.step("simulate", self._simulate, self.copies, training=False)
-        self.dtypes = {name: tensor.dtype for name, tensor in tensors_over(self.current).items()}
+        self.dtypes = {
+            name: supported(each.dtype, device) for name, each in tensors_over(self.current).items()
+        }
 
-    def _noise(self, name: str | int, steps: int) -> np.ndarray:
+    def _noise(self, name: str | int, steps: int) -> Tensor:
         """[steps, 2, N, noise size]: for each step, and for the start that may follow it."""
         rng = stream(self.seed, "simulator", self.indices.start, name)
-        return rng.random((steps, 2, self.size, self.env.noise_size), np.float32)
+        return noise("uniform", rng, self.device, steps, 2, self.size, self.env.noise_size)
 
-    def policy_noise(self, draw: Callable[..., np.ndarray], steps: int, number: int) -> np.ndarray:
-        """From one stream: one for each of many copies would cost more than stepping them."""
-        return draw(stream(self.seed, "noise", self.indices.start, number), steps, self.size)
+    def _on_device(self) -> Any:
+        """So that what the simulator makes, as by torch.zeros, needs no word of a device."""
+        return self.device if self.resident else nullcontext()
 
     def _state(self) -> Tensors:
         return dict(zip(self.keys, self.copies.state.buffers(), strict=True))
@@ -101,27 +112,17 @@ class TensorEnvs(Envs):
         return self.calls.start(noise, {key: column[chosen] for key, column in self.scenarios.items()})
 
     def _observe(self, state: Tensors, prefix: str) -> Tensors:
-        """The fields in their spaces' dtypes, and for each copy whether that lost a value."""
-        fields, results, lost = (
-            self.calls.observe(state),
-            {},
-            torch.zeros_like(self.copies.elapsed, dtype=torch.bool),
-        )
-        if MASK in fields and fields[MASK].shape != self.current.get(MASK, fields[MASK]).shape:
-            choices = self.current[MASK].shape[1]
-            raise TrimtabError(
-                f"The action mask has {fields[MASK].shape[1]} entries, but there are {choices} choices."
-            )
-        for name, dtype in self.dtypes.items():
-            results[prefix + name] = value = fields[name].to(dtype)
-            if not dtype.is_floating_point and fields[name].dtype != dtype:
-                lost = lost | (value.double() != fields[name].double()).reshape(self.size, -1).any(1)
-        return results | {f"#lost {prefix}": lost}
+        fields, lost = self.converted(self.calls.observe(state), self.dtypes)
+        return {prefix + name: value for name, value in fields.items()} | {f"#lost {prefix}": lost}
 
     def _simulate(self, inputs: Tensors) -> Tensors:
-        copies, limit, (noise, starting) = self.copies, self.env.max_steps, inputs["#noise"].unbind()
+        with self._on_device():
+            return self._tick(inputs)
+
+    def _tick(self, inputs: Tensors) -> Tensors:
+        copies, limit, (stepping, starting) = self.copies, self.env.max_steps, inputs["#noise"].unbind()
         actions = {name: inputs[name] for name in self.calls.actions.leaves}
-        state, reward, terminated, log = self.calls.step(self._state(), actions, noise)
+        state, reward, terminated, log = self.calls.step(self._state(), actions, stepping)
         results = self._observe(state, "final ") | {f"log {key}": value for key, value in log.items()}
         elapsed = copies.elapsed + 1
         truncated = torch.zeros_like(terminated) if limit is None else (elapsed >= limit) & ~terminated
@@ -141,14 +142,15 @@ class TensorEnvs(Envs):
 
     @torch.no_grad()
     def start(self) -> None:
-        for key, part in self._fresh(torch.from_numpy(self._noise("start", 1)[0, 0])).items():
-            self._state()[key].copy_(part)
+        drawn = self._noise("start", 1)[0, 0]
+        with self._on_device():
+            for key, part in self._fresh(drawn).items():
+                self._state()[key].copy_(part)
+            fields = self._observe(self._state(), "")
         self.copies.position.add_(self.total)
-        fields = self._observe(self._state(), "")
         for name, array in self.current.items():
-            array[...] = fields[name].numpy()
-        for (i,), problem in self._faults(self.current, fields["#lost "].numpy()):
-            self.fail(i, f"{problem}.")
+            array[...] = fetch(fields[name])
+        self.check_first(fields["#lost "])
 
     def open(self, rollout: Rollout) -> None:
         steps = len(rollout.rewards)
@@ -160,58 +162,24 @@ class TensorEnvs(Envs):
             "#terminated": rollout.terminated,
             "#truncated": rollout.truncated,
         }
-        self.lost = np.zeros((2, steps, self.size), np.bool_)
+        lost = np.zeros((2, steps, self.size), np.bool_)
+        self.lost = put(lost, self.device) if self.resident else lost
         into |= {"#lost final ": self.lost[0], "#lost next ": self.lost[1]}
         self.simulate.refresh()
         self.rows = self.simulate.repeat({}, rows, tensors_over(into))
 
-    def step(self, rollout: Rollout, t: int) -> bool:
+    def write_step(self, rollout: Rollout, t: int) -> None:
         self.rows(t, t + 1)
-        return self._check(rollout, t, t + 1)
 
     def run(self, acting: Loop, rollout: Rollout, start: int, stop: int) -> bool:
         # At first the rows are taken one by one, so that real actions serve to compile on.
         if not (self.simulate.decided and (stepping := self.rows.loop(start))):
             return False
         t, failure = _alternate(acting.entry, stepping.entry, start, stop)
-        self._check(rollout, start, t)  # A NaN may well be what caused a failure.
+        self.check_rows(rollout, start, t)  # A NaN may well be what caused a failure.
         if failure:
             (acting if failure > 0 else stepping).program.fail(abs(failure))
         return True
-
-    def _check(self, rollout: Rollout, start: int, stop: int) -> bool:
-        """Name the first fault in these rows. True if an episode ended in them."""
-        rows, ended = slice(start, stop), rollout.terminated[start:stop] | rollout.truncated[start:stop]
-        any_ended = bool(ended.any())
-        if any_ended and MASK in rollout.finals:
-            final_masks = rollout.finals[MASK][rows]
-            final_masks[masks.stuck(final_masks, self.reader.choice_sizes)] = True
-        following = {name: rollout.inputs[name][start + 1 : stop + 1] for name in self.current}
-        faults = list(self._faults(following, self.lost[1, rows]))
-        if not all_finite(rewards := rollout.rewards[rows]):
-            place = tuple(np.argwhere(~np.isfinite(rewards))[0])
-            faults.insert(0, (place, f"reward is {rewards[place]}"))
-        if any_ended:
-            finals = {name: rollout.finals[name][rows][ended] for name in self.current}
-            for (row,), problem in self._faults(finals, self.lost[0, rows][ended]):
-                faults.append((tuple(np.argwhere(ended)[row]), problem))
-        if faults:
-            (t, i), problem = min(faults, key=lambda fault: fault[0][0])
-            self.steps_taken += t + 1
-            self.fail(i, f"{problem}.")
-        self.steps_taken += stop - start
-        return any_ended
-
-    def _faults(self, fields: dict[str, np.ndarray], lost: np.ndarray) -> Iterator[tuple[Any, str]]:
-        if lost.any():
-            yield tuple(np.argwhere(lost)[0]), "observation holds a value that does not fit its space's dtype"
-        if fault := self.reader.fault(fields, ...):
-            yield fault
-        if MASK in fields and (stuck := masks.stuck(fields[MASK], self.reader.choice_sizes)).any():
-            yield (
-                tuple(np.argwhere(stuck)[0]),
-                "the action mask leaves no legal action, and the episode goes on",
-            )
 
     def finish(self, rollout: Rollout) -> None:
         super().finish(rollout)
@@ -224,7 +192,7 @@ class TensorEnvs(Envs):
         stops = np.flatnonzero(ended | last)
         starts = np.concatenate([[0], stops[:-1] + 1])
         for key, reduction in self.calls.reductions.items():
-            values, (combine, nothing) = self.rows.into[f"log {key}"].numpy().T.ravel(), _REDUCE[reduction]
+            values, (combine, nothing) = fetch(self.rows.into[f"log {key}"]).T.ravel(), _REDUCE[reduction]
             pieces = values[stops] if reduction == "last" else combine.reduceat(values, starts)
             if reduction == "mean":  # Means need not wait for the episode's end.
                 self._logged[key] = pieces / (stops - starts + 1)
@@ -249,7 +217,7 @@ class TensorEnvs(Envs):
                     held.is_floating_point() or torch.equal(wanted.to(held.dtype).double(), wanted.double())
                 ):
                     raise ValueError(f"it cannot hold {wanted.tolist()}")
-                held.detach().copy_(wanted)
+                held.detach().copy_(put(wanted, held.device))
             except (RuntimeError, TypeError, ValueError) as error:
                 raise TrimtabError(
                     f"'{name}' is a {held.dtype} tensor of shape {tuple(held.shape)}: {error}"
@@ -259,18 +227,20 @@ class TensorEnvs(Envs):
             if len(set(map(digest, order["args"]))) > 1:
                 raise TrimtabError(f"For a value in each copy, make '{name}' a tensor with a row for each.")
             order = order | {"each": False}
-        results = super().carry_out(order)
+        with self._on_device():
+            results = super().carry_out(order)
         if order["kind"] != "get":
             self.simulate.settle()
             self.simulate.reopen()
         return results
 
     def state_dict(self) -> dict[str, Any]:
-        tensors = {name: tensor.numpy().copy() for name, tensor in self.copies.state_dict().items()}
+        tensors = {name: fetch(tensor).copy() for name, tensor in self.copies.state_dict().items()}
         own = {
             "tensors": tensors,
             "logged": dict(self._carried),
             "attributes": attributes_of(self.env),
+            "device": self.device.type,
             "path": self.compute.paths.get("simulate"),
         }
         return super().state_dict() | own
@@ -279,16 +249,15 @@ class TensorEnvs(Envs):
         super().load_state_dict(state)
         self.catch_up()  # First, as what they did to numbers and tensors is in the state too.
         try:
-            self.copies.load_state_dict(
-                {name: torch.tensor(array) for name, array in state["tensors"].items()}
-            )
+            tensors = {name: torch.tensor(array) for name, array in state["tensors"].items()}
+            self.copies.load_state_dict(put_all(tensors, self.device))
         except RuntimeError as error:
             raise TrimtabError(
                 f"{self.calls.name}'s state is not shaped as this run stored it: {error}"
             ) from error
         self._carried = dict(state["logged"])
         load_attributes(self.env, state["attributes"])
-        if state["path"]:
+        if state["path"] and state.get("device", "cpu") == self.device.type:
             self.compute.paths["simulate"] = state["path"]
         self.simulate.settle()
         return {}

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trimtab.devices import CPU, moved, supported, wide
 from trimtab.envs.logs import COMBINE
 from trimtab.envs.masks import MASK, mask_leaves
 from trimtab.errors import TrimtabError
@@ -113,9 +114,9 @@ class Calls:
             value, self.reductions[key] = entry if isinstance(entry, tuple) else (entry, "mean")
             if self.reductions[key] not in COMBINE:
                 raise TrimtabError(f"Log '{key}' as values, or with one of {', '.join(COMBINE)}.")
-            logged[key] = self._each(f"logged '{key}'", value, noise).double()
+            logged[key] = wide(self._each(f"logged '{key}'", value, noise))
         reward, terminated = self._own("reward", reward, noise), self._own("terminated", terminated, noise)
-        return following, reward.double(), terminated.bool(), logged
+        return following, wide(reward), terminated.bool(), logged
 
     def observe(self, state: Tensors) -> Tensors:
         """By field, in whatever dtype it was given, with the mask if there is one."""
@@ -146,7 +147,7 @@ class Calls:
 
     def _each(self, what: str, value: Any, like: Tensor) -> Tensor:
         if isinstance(value, bool | int | float):
-            return like.new_full((self.size,), value, dtype=torch.float64)
+            return like.new_full((self.size,), value, dtype=supported(torch.float64, like.device))
         return self._shaped(what, value, (self.size,))
 
     def _shaped(self, what: str, value: Any, shape: tuple[int, ...]) -> Tensor:
@@ -183,7 +184,7 @@ _VIEWS_OWN = "observation_space", "action_space", "_calls", "_state", "_elapsed"
 
 class View(gym.Env):
     def __init__(self, simulator: TensorEnv) -> None:
-        self.simulator, self._calls = simulator.eval(), Calls(simulator, 1)
+        self.simulator, self._calls = moved(simulator, CPU).eval(), Calls(simulator, 1)
         self.observation_space, self.action_space = simulator.observation_space, simulator.action_space
         self.spec = gym.envs.registration.EnvSpec("TensorEnv-v0", max_episode_steps=simulator.max_steps)
 

@@ -20,13 +20,14 @@ from trimtab.envs.interface import (
     call_action_masks,
     episode_seed,
     legal_actions,
+    spaces_of,
 )
 from trimtab.envs.logs import SUCCESS
 from trimtab.envs.orders import Order, carry_out, no_attribute, values_for
 from trimtab.envs.restoring import Recording
 from trimtab.envs.task import Task
 from trimtab.envs.vector_finals import FinalsWatch
-from trimtab.envs.vector_info import batched, column, declared_mode, info_of
+from trimtab.envs.vector_info import batch_layer, batched, column, declared_mode, info_of
 from trimtab.envs.vector_parts import parts_of
 from trimtab.errors import TrimtabError
 from trimtab.spaces.layout import Arrays
@@ -34,18 +35,19 @@ from trimtab.spaces.layout import Arrays
 
 class VectorEnvs(Envs):
     in_rounds = True
+    usual_mode = AutoresetMode.NEXT_STEP
 
     def __init__(self, task: Task, env: Any, seed: int, num_envs: int, workers: int, worker: int) -> None:
         if task.splits:
             raise TrimtabError("A task with scenarios needs a plain Env: a VectorEnv resets by itself.")
-        if not hasattr(env, "num_envs") or not hasattr(env, "single_action_space"):
+        if (batch := batch_layer(env)) is None:
             raise TrimtabError(
                 "A VectorEnv needs num_envs, single_observation_space and single_action_space."
             )
-        super().__init__(task, env, seed, env.num_envs, workers, worker)
+        super().__init__(task, env, seed, batch.num_envs, workers, worker)
         *self.wrappers, inner = self.layers
         self.declared = declared_mode(self.layers)
-        self.mode = self.declared or AutoresetMode.NEXT_STEP
+        self.mode = self.declared or self.usual_mode
         self.parts = parts_of(inner, self.mode is AutoresetMode.SAME_STEP, task)
         self.layers += self.parts.layers
         self.lessons = atari.unclip(env) if atari.is_emulator(inner) else atari.lessons_of(self.layers)
@@ -56,10 +58,13 @@ class VectorEnvs(Envs):
         self.saves_itself = any(map(restoring.saves_itself, [env, *self.parts.layers[:1]]))
         self.stretches: list[dict[str, Any]] = []
         """The latest steps in two stretches, each with the state before it. A resume repeats them."""
-        self.finals = FinalsWatch(self.wrappers, inner)
+        self.finals = FinalsWatch([] if self.resident else self.wrappers, inner)  # It reads on the host.
+
+    def spaces(self) -> tuple[Any, Any]:
+        return spaces_of(batch_layer(self.env))
 
     def interface(self) -> Interface:
-        return Interface.of(self.env, reset=lambda *_: self._reset(list(range(self.size))))
+        return Interface.of(self.env, None, lambda *_: self._reset(list(range(self.size))), self.spaces())
 
     def notices(self, interface: Interface) -> Iterator[str]:
         yield from super().notices(interface)

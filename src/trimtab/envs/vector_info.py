@@ -6,7 +6,14 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from trimtab.envs.interface import layers_of
 from trimtab.errors import TrimtabError
+
+
+def batch_layer(env: Any) -> Any:
+    """The outermost layer that describes the batch, if any. A plain Wrapper passes no such attribute on."""
+    described = (layer for layer in layers_of(env) if hasattr(layer, "num_envs"))
+    return next((layer for layer in described if hasattr(layer, "single_action_space")), None)
 
 
 def declared_mode(layers: list[Any]) -> AutoresetMode | None:

@@ -24,13 +24,13 @@ _ZERO = object()  # Stands for the values that an estimator does without.
 
 def discounted_return(rewards: Steps, terminated: Any, truncated: Any, *, gamma: Any) -> Steps:
     """G[t] = r[t] + γ G[t+1], to the end of the episode or of the data, with no bootstrap."""
-    steps = _Steps(rewards, _ZERO, _ZERO, terminated, truncated, gamma)
+    steps = _steps(rewards, _ZERO, _ZERO, terminated, truncated, gamma)
     return steps.like_inputs(steps.summed_errors(decay=1.0))
 
 
 def td0(rewards: Steps, next_values: Steps, terminated: Any, *, gamma: Any) -> Steps:
     """One-step value targets: G[t] = r[t] + γ V'[t]."""
-    steps = _Steps(rewards, _ZERO, next_values, terminated, terminated, gamma)
+    steps = _steps(rewards, _ZERO, next_values, terminated, terminated, gamma)
     return steps.like_inputs(steps.summed_errors(decay=0.0))
 
 
@@ -43,12 +43,12 @@ def td_lambda(
     rewards: Steps, next_values: Steps, terminated: Any, truncated: Any, *, gamma: Any, lam: float
 ) -> Steps:
     """λ-returns: G[t] = r[t] + γ ((1 - λ) V'[t] + λ G[t+1])."""
-    steps = _Steps(rewards, _ZERO, next_values, terminated, truncated, gamma)
+    steps = _steps(rewards, _ZERO, next_values, terminated, truncated, gamma)
     # The bootstrap gives up the share λ to the rest of the episode, wherever there is a rest.
     continues = ~(steps.terminated | steps.truncated)
     continues[-1:] = False
-    shares = np.where(continues, 1 - _fraction("lam", lam), 1).astype(steps.dtype)
-    steps.next_values = np.where(steps.terminated, 0, steps.next_values) * shares
+    values = steps.where(steps.terminated, 0, steps.next_values)
+    steps.next_values = steps.where(continues, values * float(1 - _fraction("lam", lam)), values)
     return steps.like_inputs(steps.summed_errors(decay=lam))
 
 
@@ -63,7 +63,7 @@ def gae(
     lam: float,
 ) -> Steps:
     """Generalised advantages: A[t] = δ[t] + γ λ A[t+1], where δ[t] = r[t] + γ V'[t] - V[t]."""
-    steps = _Steps(rewards, values, next_values, terminated, truncated, gamma)
+    steps = _steps(rewards, values, next_values, terminated, truncated, gamma)
     return steps.like_inputs(steps.summed_errors(decay=_fraction("lam", lam)))
 
 
@@ -90,23 +90,35 @@ def vtrace(
     """
     if not (rho_max > 0 and c_max >= 0):
         raise TrimtabError(f"rho_max must be positive and c_max not negative; got {rho_max} and {c_max}.")
-    steps = _Steps(rewards, values, next_values, terminated, truncated, gamma)
+    steps = _steps(rewards, values, next_values, terminated, truncated, gamma)
     weights = steps.table("ratios", ratios, steps.dtype)
-    rho = np.minimum(weights, rho_max, dtype=steps.dtype)
-    c = np.minimum(weights, c_max, dtype=steps.dtype)
+    rho, c = weights.clip(max=float(rho_max)), weights.clip(max=float(c_max))
     errors = steps.summed_errors(decay=0.0)
-    c *= steps.gamma
-    corrections = steps.sum_backwards(rho * errors, c, _fraction("lam", lam))
-    later = np.multiply(np.broadcast_to(steps.gamma, c.shape)[:-1], corrections[1:], out=c[:-1])
-    np.copyto(later, 0, where=(steps.terminated | steps.truncated)[:-1])
-    errors[:-1] += later
+    corrections = steps.sum_backwards(rho * errors, c * steps.gamma, _fraction("lam", lam))
+    gammas = steps.gamma[:-1] if len(steps.gamma) > 1 else steps.gamma
+    errors[:-1] += steps.where((steps.terminated | steps.truncated)[:-1], 0, gammas * corrections[1:])
     errors *= rho
     corrections += steps.values
     return steps.like_inputs(corrections), steps.like_inputs(errors)
 
 
+def _steps(*inputs: Any) -> Any:
+    """With a tensor on an accelerator, the work is done there."""
+    there = next((x for x in inputs if _is_tensor(x) and not x.is_cpu), None)
+    if there is None:
+        return _Steps(*inputs)
+    from trimtab.functional.scans import DeviceSteps  # This module does without PyTorch until here.
+
+    rewards, values, next_values, terminated, truncated = [None if x is _ZERO else x for x in inputs[:-1]]
+    gamma = inputs[-1]
+    gamma = gamma if _is_tensor(gamma) and not gamma.is_cpu else _fraction("gamma", _as_array("gamma", gamma))
+    return DeviceSteps(there.device, rewards, values, next_values, terminated, truncated, gamma)
+
+
 class _Steps:
     """An estimator's inputs, checked and laid out as [T, N] tables."""
+
+    where = staticmethod(np.where)
 
     def __init__(
         self, rewards: Any, values: Any, next_values: Any, terminated: Any, truncated: Any, gamma: Any
@@ -168,9 +180,7 @@ class _Steps:
             return array
         torch = sys.modules["torch"]
         floats = [x.dtype for x in self._tensors if x.is_floating_point()] or [torch.get_default_dtype()]
-        return torch.from_numpy(array).to(
-            self._tensors[0].device, functools.reduce(torch.promote_types, floats)
-        )
+        return torch.from_numpy(array).to(functools.reduce(torch.promote_types, floats))
 
 
 @kernel
@@ -209,7 +219,7 @@ def _is_tensor(data: Any) -> bool:
 
 def _as_array(name: str, data: Any) -> np.ndarray:
     if _is_tensor(data):
-        data = data.detach().cpu()
+        data = data.detach()
         # NumPy has no bfloat16.
         data = (data.float() if data.is_floating_point() and data.element_size() < 4 else data).numpy()
     try:

@@ -8,6 +8,7 @@ import numpy as np
 
 from trimtab.data.batch import Batch
 from trimtab.data.rollout import Rollout
+from trimtab.devices import Column, fetch
 from trimtab.kit.learner import Part
 from trimtab.kit.rollouts import Rollouts
 from trimtab.peers import gathered
@@ -25,14 +26,14 @@ class Backlog(Part):
         # How many of each environment's rows are done with.
         self.used = np.zeros(self.learner.context.num_envs, np.int64)
 
-    def hold(self, rollout: Rollout, **columns: np.ndarray) -> Arrays:
+    def hold(self, rollout: Rollout, **columns: Column) -> Arrays:
         """Add a rollout and further columns [T, N]. Returns all the columns that are held."""
         columns |= {name: getattr(rollout, name) for name in ("terminated", "truncated", "valid")}
         columns |= {"sample": rollout.samples, "reward": self._rewards(rollout)}
         inputs = {name: rollout.inputs[name][:-1] for name in self.learner.policy.input_spaces}
         self.inputs, self.held = (
             {name: np.concatenate([old.get(name, rows[:0]), rows]) for name, rows in new.items()}
-            for old, new in ((self.inputs, inputs), (self.held, columns))
+            for old, new in ((self.inputs, inputs), (self.held, {k: fetch(v) for k, v in columns.items()}))
         )
         return self.held
 

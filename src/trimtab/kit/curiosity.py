@@ -58,7 +58,7 @@ class Curiosity(Part):
         self.predictor = network(WIDTH, WIDTH, orthogonal=False)
         self.register_buffer("batches", torch.zeros((), dtype=torch.int64))
         self.register_buffer("mean_error", torch.zeros(()))
-        self.adam = learner.optimizer(self.to(learner.device).predictor, "curiosity.predictor")
+        self.adam = learner.optimizer(self.predictor, "curiosity.predictor")
         self.step = learner.compiled("curiosity", self.update)
 
     def update(self, batch: Batch) -> Tensors:

@@ -3,9 +3,9 @@
 from typing import Any
 
 import numpy as np
-import torch
 from gymnasium import spaces
 
+from trimtab.devices import put_all
 from trimtab.envs.interface import layers_of, spaces_of
 from trimtab.errors import TrimtabError, notify
 from trimtab.kit.learner import Learner, Part
@@ -83,5 +83,4 @@ class Hindsight(Part):
             )
         if transforms.stateful and len(self.store.ring):  # The real goals may never vary as hindsight's do.
             self.store.sample(learner.rng, drawn := self.store.ring.allocate(learner.settings.batch_size))
-            inputs = {name: torch.from_numpy(a).to(learner.device) for name, a in drawn.observations.items()}
-            transforms.merge(transforms.eval().summarize(inputs))
+            transforms.merge(transforms.eval().summarize(put_all(drawn.observations, learner.device)))

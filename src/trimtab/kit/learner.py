@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from trimtab.collect.actor import Exploration
 from trimtab.compute.cpu.program import columns_of
@@ -15,6 +15,7 @@ from trimtab.compute.schedules import Floats, Schedule
 from trimtab.compute.step import Step, Tensors
 from trimtab.data.batch import Batch
 from trimtab.data.rollout import Rollout
+from trimtab.devices import Column, Noise, moved, noise, put
 from trimtab.errors import TrimtabError, notify
 from trimtab.kit.context import Context
 from trimtab.kit.settings import Algorithm, OffPolicy, OnPolicy
@@ -53,7 +54,7 @@ class Learner(nn.Module):
 
     def settle(self) -> Self:
         """The trainer calls it once the learner is built."""
-        self.to(self.device)._found.clear()
+        moved(self, self.device)._found.clear()
         served = {name for part in self.find(Part).values() for name in part.follows}
         for name in ("curiosity", "hindsight") if isinstance(self.settings, OnPolicy | OffPolicy) else ():
             if getattr(self.settings, name, None) and name not in served:
@@ -114,7 +115,7 @@ class Learner(nn.Module):
 
     def optimizer(self, module: nn.Module, prefix: str, eps: float = 1e-8) -> Adam:
         """Adam as the settings describe it. Critics among the module's parts get `critic_learning_rate`."""
-        adam = Adam(functools.partial(module.named_parameters, prefix))
+        adam = Adam(functools.partial(moved(module, self.device).named_parameters, prefix))
 
         def configure() -> None:
             settings, network, adam.rates = (
@@ -145,6 +146,20 @@ class Learner(nn.Module):
     def scheduled(self, *names: str) -> Tensors:
         """Settings' present values as tensors named "#...", for an update that takes a plain dict."""
         return {f"#{k}": torch.tensor(self.settings.at(k, self.steps), device=self.device) for k in names}
+
+    def tensor(self, column: Column) -> Tensor:
+        """An array or a tensor, on the learner's device and in a dtype that it has."""
+        return put(column, self.device)
+
+    def noise(self, kind: Noise, *shape: int) -> Tensor:
+        """Fresh "normal", "uniform", "gumbel" or "logistic" noise for an update, drawn on the device."""
+        return noise(kind, self.rng, self.device, *shape)
+
+    def permutation(self, count: int) -> Tensor:
+        """The numbers below `count` in a fresh random order, drawn on the device."""
+        if self.device.type == "cpu":
+            return torch.from_numpy(self.rng.permutation(count))
+        return self.noise("uniform", count).argsort()
 
     def record(self, results: Tensors) -> None:
         """Keep an update's scalars, or those of `Step.over`, by metric name, to be logged at the end."""

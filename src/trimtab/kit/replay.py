@@ -13,10 +13,12 @@ from trimtab.compute.optimizer import Adam
 from trimtab.compute.step import Tensors, tensors_over
 from trimtab.data.batch import Batch
 from trimtab.data.rollout import Rollout
+from trimtab.devices import fetch
 from trimtab.envs.masks import MASK
 from trimtab.errors import TrimtabError
 from trimtab.functional.losses import td_error
 from trimtab.kit.curiosity import Curiosity
+from trimtab.kit.feed import REACHED, Feed
 from trimtab.kit.hindsight import Hindsight
 from trimtab.kit.learner import Learner, Part
 from trimtab.kit.settings import OffPolicy, WithMemory
@@ -72,13 +74,16 @@ class Replay(Part):
         kind = WindowStore if policy.recurrent else HindsightStore if hindsight else Store
         self.store = kind(ring, self.priorities or Uniform(), settings.gamma, getattr(settings, "n_step", 1))
         self.recorded = context.dataset and Recorded(context.dataset, policy, rewards, scale_rewards)
-        self._on_cpu = learner.device.type == "cpu"
+        # Hindsight rewrites goals on the host, and a data set's steps are in no ring.
+        mirrors = self.acts and not (hindsight or self.recorded)
+        self._feed = None if learner.device.type == "cpu" else Feed(learner, self.store, mirrors, noise)
         self.follow_settings()
 
         # The arrays are allocated once: what is written to them, `batch` holds.
-        self.drawn = drawn = ring.allocate(size)
+        self.drawn = drawn = self.store.reader.allocate(size)
         lived = size if not self.recorded else (size + 1) // 2 * self.acts
         self._lived, self._recorded = drawn.map(lambda a: a[:lived]), drawn.map(lambda a: a[lived:])
+        noise = () if self._feed else noise
         self._noise = np.zeros((len(noise), size, policy.distribution.noise_size), np.float32)
         shared: Any = drawn.map(torch.from_numpy)
         self.batch = Batch.of(
@@ -99,10 +104,10 @@ class Replay(Part):
             self.batch = self.batch.replace(inputs=now, next_inputs=then)
         if isinstance(self.store, HindsightStore):
             learner.hindsight = Hindsight(learner, self.store)
-        self._reached = None
-        if self.acts and settings.curiosity:
+        self._curious = bool(self.acts and settings.curiosity)
+        if self._curious:
             learner.curiosity = Curiosity(learner)
-            self._reached = Batch.of(inputs=shared.next_observations, weight=shared.weights)
+            self.batch = Batch(self.batch | {REACHED + k: v for k, v in shared.next_observations.items()})
         self.register_buffer("errors", torch.full((size,), -1.0), persistent=False)
 
     def follow_settings(self) -> None:
@@ -125,9 +130,9 @@ class Replay(Part):
         """Store these rows. For each update that is then due: its number in the run, from 1, and a batch."""
         learner = self.learner
         if not self.acts:
-            for _ in range(start, stop):
+            for batch in self._samples(stop - start):
                 learner.floats.move_to(learner.steps)
-                yield learner.steps + 1, self.sample()
+                yield learner.steps + 1, batch
                 learner.steps += 1
             return
         made = self._updates_due()
@@ -138,10 +143,10 @@ class Replay(Part):
         # A Module's own __setattr__ is slow.
         vars(learner)["steps"] += added if rollout.steps is None else rollout.steps_in(start, stop)
         learner.floats.move_to(learner.steps)
-        for number in range(made + 1, self._updates_due() + 1):
-            yield number, self.sample()
+        for number, batch in enumerate(self._samples(self._updates_due() - made), made + 1):
+            yield number, batch
             if self.priorities:
-                indices, errors = self._lived.indices, self.errors.cpu().numpy()
+                indices, errors = self._lived.indices, fetch(self.errors)
                 if errors[0] < 0:
                     raise TrimtabError(
                         "With prioritized=True, the update must call replay.prioritize(errors)."
@@ -155,6 +160,22 @@ class Replay(Part):
 
     def sample(self) -> Batch:
         """A fresh batch. Its tensors are reused."""
+        return next(self._samples(1))
+
+    def _samples(self, count: int) -> Iterator[Batch]:
+        if not self._feed:
+            batches: Iterator[Batch] = (self._draw() for _ in range(count))
+        else:  # Each update's errors bear on what priorities draw next.
+            batches = self._feed.batches(self._draw, count, ahead=not self.priorities)
+        return map(self._with_bonus, batches) if self._curious else batches
+
+    def _with_bonus(self, batch: Batch) -> Batch:
+        curiosity = self.learner.curiosity
+        reached = {k.removeprefix(REACHED): v for k, v in batch.items() if k.startswith(REACHED)}
+        batch.reward.add_(curiosity.bonus(curiosity.step(Batch.of(inputs=reached, weight=batch.weight))))
+        return Batch({name: column for name, column in batch.items() if not name.startswith(REACHED)})
+
+    def _draw(self) -> Batch:
         learner = self.learner
         if self.priorities:
             self.priorities.beta = learner.settings.at("priority_beta", learner.steps)
@@ -164,16 +185,7 @@ class Replay(Part):
             self.recorded.sample(learner.rng, self._recorded, learner.settings.gamma)
         if len(self._noise):
             learner.rng.standard_normal(dtype=np.float32, out=self._noise)
-        if self._reached is not None:
-            reached, curiosity = (
-                self._reached if self._on_cpu else self._moved(self._reached),
-                learner.curiosity,
-            )
-            self.batch.reward.add_(curiosity.bonus(curiosity.step(reached)).cpu())
-        return self.batch if self._on_cpu else self._moved(self.batch)
-
-    def _moved(self, batch: Batch) -> Batch:
-        return Batch({name: tensor.to(self.learner.device) for name, tensor in batch.items()})
+        return self.batch
 
     def prioritize(self, errors: Tensor) -> None:
         """Inside an update: with `prioritized`, set priorities from errors [B] or [critics, B]."""
@@ -191,9 +203,13 @@ class Replay(Part):
 
     def episodes_cut(self, envs: Sequence[int]) -> None:
         self.store.cut(envs)
+        if self._feed:
+            self._feed.forget()
 
     def save(self, folder: Path) -> dict[str, Any]:
         return self.store.save(folder) if self.acts else {}
 
     def load(self, state: dict[str, Any], folder: Path) -> None:
         self.store.load(state, folder)
+        if self._feed:
+            self._feed.forget()

@@ -1,15 +1,16 @@
 """What an on-policy learner does with each rollout: scaled rewards, values, and minibatches."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from trimtab.compute.step import Tensors, tensors_over
+from trimtab.compute.step import Tensors
 from trimtab.data.batch import Batch
 from trimtab.data.rollout import Rollout
+from trimtab.devices import Column, fetch, put, put_all
 from trimtab.functional.estimators import gae
 from trimtab.functional.jit import kernel
 from trimtab.functional.moments import Moments, running_returns
@@ -22,6 +23,8 @@ from trimtab.spaces.layout import Arrays
 
 # Rows at a time: few enough for their activations to stay in the processor's cache.
 VALUE_CHUNK, IMAGE_CHUNK = 128, 16
+# An accelerator wants them large.
+DEVICE_FACTOR = 32
 CURIOSITY_BATCH = 256
 
 
@@ -46,7 +49,8 @@ def _unexplained(values: np.ndarray, targets: np.ndarray, valid: np.ndarray) -> 
 
 
 class Rollouts(Part):
-    """It follows the settings of `OnPolicy`."""
+    """It follows the settings of `OnPolicy`. Values and advantages are arrays on the CPU, and tensors on an
+    accelerator, where they stay; whatever takes columns takes either."""
 
     discounted: Tensor
 
@@ -56,6 +60,8 @@ class Rollouts(Part):
         self.register_buffer("discounted", torch.zeros(learner.context.num_envs, dtype=torch.float64))
         self.faster_values: Callable[[Arrays], np.ndarray] | None = None
         self._chunk = IMAGE_CHUNK if learner.policy.convolutional else VALUE_CHUNK
+        self._on_cpu = learner.device.type == "cpu"
+        self._chunk *= 1 if self._on_cpu else DEVICE_FACTOR
         self._values = learner.context.compute.step("values", self._value, learner.policy, training=False)
         if getattr(learner.settings, "curiosity", 0):
             learner.curiosity = Curiosity(learner)
@@ -75,9 +81,9 @@ class Rollouts(Part):
         if not self.learner.settings.scale_rewards:
             self.learner.policy.reward_scale = 1.0
             return rewards.astype(np.float32)
-        carry = self.discounted.cpu().numpy()
+        carry = fetch(self.discounted).astype(np.float64)
         returns = running_returns(rewards, rollout.ended, carry, self.learner.settings.gamma)
-        self.discounted.copy_(torch.from_numpy(carry))
+        self.discounted.copy_(put(carry, self.discounted.device))
         moments = self.returns.add(
             functools.reduce(Moments.merge, gathered(Moments.of(returns[rollout.valid])))
         )
@@ -96,44 +102,42 @@ class Rollouts(Part):
         )
         return bonus[:-1].reshape(rollout.valid.shape) * rollout.valid
 
-    def state_values(self, inputs: Arrays) -> np.ndarray:
+    def state_values(self, inputs: Mapping[str, Column]) -> Column:
         """The critic's value for each row."""
-        policy, found = self.learner.policy, []
-        tensors = tensors_over({name: np.ascontiguousarray(inputs[name]) for name in policy.input_spaces})
-        count, size = len(next(iter(tensors.values()))), self._chunk
+        policy, size = self.learner.policy, self._chunk
+        tensors = {name: put(inputs[name], policy.device).contiguous() for name in policy.input_spaces}
+        count = len(next(iter(tensors.values())))
+        found = [torch.zeros(0, device=policy.device)]
         if whole := count - count % size:
             chunks = {name: rows[:whole].unflatten(0, (-1, size)) for name, rows in tensors.items()}
-            found.append(self._values.over({}, **chunks)["values"].cpu().numpy().ravel())
+            found.append(self._values.over({}, **chunks)["values"].ravel())
         if whole < count:
-            rest = np.minimum(np.arange(whole, whole + size), count - 1)
-            last = {name: torch.from_numpy(inputs[name][rest]).to(policy.device) for name in tensors}
-            found.append(self._values(last)["values"].cpu().numpy()[: count - whole])
-        return np.concatenate([np.zeros(0, np.float32), *found])
+            rest = torch.arange(whole, whole + size, device=policy.device).clamp(max=count - 1)
+            last = {name: rows[rest] for name, rows in tensors.items()}
+            found.append(self._values(last)["values"][: count - whole])
+        return torch.cat(found).numpy() if self._on_cpu else torch.cat(found)
 
     def _value(self, inputs: Tensors) -> Tensors:
         policy = self.learner.policy
         return {"values": policy.network.values(policy.transforms(inputs), inputs.get(MEMORY)).float()}
 
-    def values(self, rollout: Rollout) -> tuple[np.ndarray, np.ndarray]:
+    def values(self, rollout: Rollout) -> tuple[Column, Column]:
         """[T, N] each: the value of every step's observation, and of the one it really led to."""
-        cut, names, value = (
-            rollout.truncated,
-            self.learner.policy.input_spaces,
-            self.faster_values or self.state_values,
-        )
+        cut, names, native = rollout.truncated, self.learner.policy.input_spaces, rollout.native
+        value = self.faster_values or self.state_values
         rows = {
-            name: rollout.inputs[name].reshape(cut.size + cut.shape[1], *names[name].shape) for name in names
+            name: native.inputs[name].reshape(cut.size + cut.shape[1], *names[name].shape) for name in names
         }
         every = value(rows).reshape(-1, cut.shape[1])
-        next_values = every[1:].copy()
+        next_values = every[1:] * 1
         if cut.any():
-            next_values[cut] = value({name: rollout.finals[name][cut] for name in names})
+            next_values[cut] = value({name: native.finals[name][cut] for name in names})
         return every[:-1], next_values
 
-    def advantages(self, rollout: Rollout, lam: float) -> tuple[np.ndarray, np.ndarray]:
+    def advantages(self, rollout: Rollout, lam: float) -> tuple[Column, Column]:
         """[T, N] each: generalised advantages, and the critic's targets. Call it once for each rollout."""
         values, next_values = self.values(rollout)
-        ends = rollout.terminated, rollout.truncated
+        ends = rollout.native.terminated, rollout.native.truncated
         advantages = gae(
             self.rewards(rollout), values, next_values, *ends, gamma=self.learner.settings.gamma, lam=lam
         )
@@ -141,12 +145,14 @@ class Rollouts(Part):
         self.log_explained_variance(values, targets, rollout)
         return advantages, targets
 
-    def log_explained_variance(self, values: np.ndarray, targets: np.ndarray, rollout: Rollout) -> None:
-        if (unexplained := _unexplained(values.ravel(), targets.ravel(), rollout.valid.ravel())) < np.inf:
+    def log_explained_variance(self, values: Column, targets: Column, rollout: Rollout) -> None:
+        columns = (fetch(column).ravel() for column in (values, targets, rollout.valid))
+        if (unexplained := _unexplained(*columns)) < np.inf:
             self.learner.metrics.log("train/explained_variance", 1 - unexplained)
 
-    def batch(self, rollout: Rollout, rows: Tensor | None = None, **columns: np.ndarray) -> Batch:
+    def batch(self, rollout: Rollout, rows: Tensor | None = None, **columns: Column) -> Batch:
         """The rollout, with further columns [T, N, ...]. An update sees the `rows` of it: by default, all."""
+        rollout = rollout.native
         columns |= {"sample": rollout.samples, "valid": rollout.valid, "ended": rollout.ended}
         inputs = {name: rollout.inputs[name][:-1] for name in self.learner.policy.input_spaces}
         return self.table(inputs, columns, rows)
@@ -154,10 +160,11 @@ class Rollouts(Part):
     def table(self, inputs: Arrays, columns: Arrays, rows: Tensor | None = None) -> Batch:
         arrays = {f"inputs/{name}": array for name, array in inputs.items()} | columns
         rows = self.minibatches(columns["valid"].shape)[0] if rows is None else rows
-        flat = tensors_over({k: a.reshape(a.shape[0] * a.shape[1], *a.shape[2:]) for k, a in arrays.items()})
-        if (device := self.learner.device).type != "cpu":
-            flat = {name: tensor.to(device) for name, tensor in flat.items()}
-        return Batch.of(rows=rows, **flat)
+        flat = {
+            name: each.reshape(each.shape[0] * each.shape[1], *each.shape[2:])
+            for name, each in arrays.items()
+        }
+        return Batch.of(rows=rows, **put_all(flat, self.learner.device))
 
     def minibatches(self, shape: tuple[int, ...], size: int | None = None) -> Tensor:
         """One epoch's row numbers, [minibatches, sequence length, sequences]; -1 pads."""
@@ -168,4 +175,4 @@ class Rollouts(Part):
         if padding := -len(sequences) % count:
             shuffled = np.concatenate([shuffled, np.full((padding, length), -1)])
         batches = np.ascontiguousarray(shuffled.reshape(-1, count, length).transpose(0, 2, 1))
-        return torch.from_numpy(batches).to(self.learner.device)
+        return put(batches, self.learner.device)

@@ -10,6 +10,7 @@ from torch import nn
 
 from trimtab.compute.schedules import Fraction, Scheduled, value_at
 from trimtab.compute.scope import has_bfloat16
+from trimtab.devices import moved
 from trimtab.errors import TrimtabError, notify
 from trimtab.kit.context import Context
 from trimtab.policies.architecture import Activation, Architecture
@@ -92,13 +93,14 @@ class Algorithm(Settings):
             apart = apart or Architecture(network=(own | architecture)["network"]).whole
             images = has_images(interface.observation_space, context.transforms)
             own["critic"] = "shared" if images and not apart else "separate"
-        return Policy(
+        policy = Policy(
             interface.observation_space,
             interface.action_space,
             Architecture(**own | architecture),
             with_defaults(context.transforms, self.normalize_observations),
             interface.mask_source,
-        ).to(context.compute.device)
+        )
+        return moved(policy, context.compute.device)
 
     def require_actions(
         self,

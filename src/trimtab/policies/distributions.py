@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from trimtab.devices import Noise, host_noise, noise
+
 # Finite, so that 0 × log 0 is 0 and gradients stay finite.
 MASKED = -1e30
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
@@ -25,9 +27,13 @@ class Distribution(nn.Module):
     noise_size: int
     encoded_size: int
     mask_size = 0
+    noise_kind: Noise = "normal"
 
     def draw_noise(self, rng: np.random.Generator, *batch_shape: int) -> np.ndarray:
-        return rng.standard_normal((*batch_shape, self.noise_size), dtype=np.float32)
+        return host_noise(self.noise_kind, rng, *batch_shape, self.noise_size)
+
+    def noise(self, rng: np.random.Generator, device: torch.device, *batch_shape: int) -> Tensor:
+        return noise(self.noise_kind, rng, device, *batch_shape, self.noise_size)
 
     def masked(self, outputs: Tensor, mask: Tensor) -> Tensor:
         return outputs
@@ -66,13 +72,12 @@ class Distribution(nn.Module):
 
 
 class Categorical(Distribution):
+    noise_kind: Noise = "gumbel"
+
     def __init__(self, choices: int) -> None:
         super().__init__()
         self.output_size = self.noise_size = self.mask_size = self.encoded_size = choices
         self.sample_size = 1
-
-    def draw_noise(self, rng: np.random.Generator, *batch_shape: int) -> np.ndarray:
-        return rng.gumbel(size=(*batch_shape, self.noise_size)).astype(np.float32)
 
     def masked(self, outputs: Tensor, mask: Tensor) -> Tensor:
         return torch.where(mask, outputs, MASKED)
@@ -132,12 +137,11 @@ class Argmax(Categorical):
 class EpsilonGreedy(Argmax):
     """A random legal choice with probability `level`. Each row of noise holds its own coin."""
 
+    noise_kind: Noise = "uniform"
+
     def __init__(self, choices: int) -> None:
         super().__init__(choices)
         self.noise_size = choices + 1
-
-    def draw_noise(self, rng: np.random.Generator, *batch_shape: int) -> np.ndarray:
-        return rng.random((*batch_shape, self.noise_size), dtype=np.float32)
 
     def sample(self, outputs: Tensor, noise: Tensor, level: Tensor | None = None) -> Tensor:
         if level is None:
@@ -165,13 +169,12 @@ class Boltzmann(Argmax):
 class Bernoulli(Distribution):
     """Independent bits. A mask has two entries for each: whether 0 is legal, and whether 1 is."""
 
+    noise_kind: Noise = "logistic"
+
     def __init__(self, bits: int) -> None:
         super().__init__()
         self.output_size = self.sample_size = self.noise_size = self.encoded_size = bits
         self.mask_size = 2 * bits
-
-    def draw_noise(self, rng: np.random.Generator, *batch_shape: int) -> np.ndarray:
-        return rng.logistic(size=(*batch_shape, self.noise_size)).astype(np.float32)
 
     def masked(self, outputs: Tensor, mask: Tensor) -> Tensor:
         return torch.where(mask[..., 1::2], torch.where(mask[..., ::2], outputs, -MASKED), MASKED)

@@ -9,6 +9,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from trimtab.devices import wide
 from trimtab.errors import TrimtabError
 from trimtab.policies import distributions as d
 from trimtab.spaces.batches import bounds, require_exact
@@ -54,6 +55,9 @@ class Joint(d.Distribution):
 
     def draw_noise(self, rng: np.random.Generator, *batch_shape: int) -> np.ndarray:
         return np.concatenate([part.draw_noise(rng, *batch_shape) for part in self.parts], -1)
+
+    def noise(self, rng: np.random.Generator, device: torch.device, *batch_shape: int) -> Tensor:
+        return join(part.noise(rng, device, *batch_shape) for part in self.parts)
 
     def masked(self, outputs: Tensor, mask: Tensor) -> Tensor:
         return join(p.masked(o, m) for p, o, m in self._each((outputs, "output_size"), (mask, "mask_size")))
@@ -128,7 +132,7 @@ class ActionDistribution(Joint):
 
     def from_fields(self, fields: Mapping[str, Tensor]) -> Tensor:
         """The samples [batch, sample_size] that give these values."""
-        flat = join(fields[name].double().reshape(len(fields[name]), -1) for name in self.shapes)
+        flat = join(wide(fields[name]).reshape(len(fields[name]), -1) for name in self.shapes)
         return self.from_action((flat - self.start).float())
 
 

@@ -10,6 +10,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from trimtab.compute.attributes import attributes_of, load_attributes
+from trimtab.devices import put, supported
 from trimtab.envs.interface import CENTRAL_BESIDE
 from trimtab.envs.masks import MASK, MaskSource, as_mask, check_masks, mask_from_observation
 from trimtab.errors import TrimtabError, did_you_mean, notify
@@ -146,7 +147,7 @@ class Policy(nn.Module):
         """From raw numeric fields (and "#mask") to inputs, and the transforms' part of the next state."""
         inputs, some = dict(fields), next(iter(fields.values()))
         for name, leaf in self.private.items():  # The actor does not read them.
-            dtype = getattr(torch, leaf.dtype.name)
+            dtype = supported(getattr(torch, leaf.dtype.name), some.device)
             inputs.setdefault(name, some.new_zeros((some.shape[0], *leaf.shape), dtype=dtype))
         next_state: Fields = {}
         if self.transforms.history:
@@ -237,7 +238,7 @@ class Policy(nn.Module):
         masks = None if mask is None else np.atleast_2d(as_mask(mask, self.distribution.mask_size, shape))
         self._complete(fields, self._state, masks, reward, needs_mask=not of_critic)
         raw, state = (
-            {name: torch.tensor(array, device=self.device) for name, array in arrays.items()}
+            {name: put(torch.tensor(array), self.device) for name, array in arrays.items()}
             for arrays in (fields, self._state)
         )
         rewards = None if reward is None else torch.tensor([reward], dtype=torch.float32, device=self.device)
@@ -283,7 +284,7 @@ class Policy(nn.Module):
             self.eval()
 
         def tensor(array: Any) -> Any:
-            return None if array is None else torch.tensor(array, device=self.device)
+            return None if array is None else put(torch.tensor(array), self.device)
 
         with torch.no_grad():
             actions, next_state = self(
@@ -427,6 +428,9 @@ def _private(fields: dict[str, Any], architecture: Architecture) -> list[str]:
 def load_weights(module: nn.Module, weights: dict[str, Any]) -> None:
     """Copy stored arrays into a module, in place."""
     tensors = {name: torch.tensor(v) if isinstance(v, np.ndarray) else v for name, v in weights.items()}
+    for name, own in module.state_dict().items():
+        if isinstance(own, Tensor) and name in tensors:
+            tensors[name] = put(tensors[name], own.device)
     try:
         module.load_state_dict(tensors)
     except RuntimeError as error:

@@ -16,7 +16,6 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from trimtab.envs.factory import open_envs
-from trimtab.envs.interface import spaces_of
 from trimtab.envs.task import as_task
 from trimtab.errors import notify
 from trimtab.functional.moments import Moments
@@ -51,7 +50,7 @@ def load_sb3(path: str | Path, task: Any, *, frames: int = 1, vec_normalize: Any
 def convert(model: Model, task: Any, frames: int, vec_normalize: Any) -> tuple[Policy, Weights]:
     """The policy, and its action-value critics as a learner holds them."""
     with open_envs(as_task(task)) as envs:
-        observation_space, action_space = spaces_of(envs.env)
+        observation_space, action_space = envs.spaces()
     stack: list[Transform] = [FrameStack(frames)] if frames != 1 else []
     fields = {name: leaf.space for name, leaf in Layout(observation_space).leaves.items() if leaf.numeric}
     seen = {name: _as_seen(space, frames) for name, space in fields.items()}

@@ -9,6 +9,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from trimtab.devices import fetch, put, supported, wide
 from trimtab.errors import TrimtabError, did_you_mean
 from trimtab.functional.moments import Moments
 from trimtab.policies import images
@@ -120,7 +121,7 @@ class Statistics(nn.Module):
 
     @property
     def moments(self) -> Moments:
-        return Moments(int(self.count), self.mean.numpy(force=True).copy(), self.m2.numpy(force=True).copy())
+        return Moments(int(self.count), *(fetch(each).astype(np.float64) for each in (self.mean, self.m2)))
 
     def add(self, new: Moments) -> Moments:
         """Returns the total."""
@@ -128,8 +129,17 @@ class Statistics(nn.Module):
         if new.count:
             values = total.count, total.mean, total.m2, (total.variance + 1e-8) ** -0.5
             for buffer, value in zip(self._buffers.values(), values, strict=True):
-                buffer.copy_(torch.from_numpy(np.asarray(value)))  # type: ignore[union-attr]
+                buffer.copy_(put(np.asarray(value), self.count.device))  # type: ignore[union-attr]
         return total
+
+
+def _moments(values: Tensor) -> Moments:
+    """Worked out where the values lie."""
+    if values.is_cpu or not len(values):
+        return Moments.of(fetch(values))
+    mean = (values := wide(values)).mean(0)
+    both = fetch(torch.stack([mean, (values - mean).square().sum(0)])).astype(np.float64)
+    return Moments(len(values), both[0], both[1]) if np.isfinite(both).all() else Moments.of(fetch(values))
 
 
 class Normalize(Transform):
@@ -155,12 +165,12 @@ class Normalize(Transform):
 
     def forward(self, fields: Fields) -> Fields:
         return fields | {
-            name: ((fields[name].double() - of.mean) * of.inverse_std).float().clamp(-self.clip, self.clip)
+            name: ((wide(fields[name]) - of.mean) * of.inverse_std).float().clamp(-self.clip, self.clip)
             for name, of in self.statistics.items()
         }
 
     def summarize(self, fields: Fields) -> Any:
-        moments = [Moments.of(fields[name].cpu().numpy()) for name in self.statistics]
+        moments = [_moments(fields[name]) for name in self.statistics]
         return [(part.count, part.mean, part.m2) for part in moments]
 
     def merge(self, summary: Any) -> None:
@@ -195,7 +205,7 @@ class Clip(Transform):
 
     def forward(self, fields: Fields) -> Fields:
         return fields | {
-            name: (fields[name].double() if name in self.wide else fields[name].float()).clamp(
+            name: (wide(fields[name]) if name in self.wide else fields[name].float()).clamp(
                 self.low, self.high
             )
             for name in self.fields
@@ -264,20 +274,19 @@ class ScaleImages(Transform):
             lowest, width = (lowest, highest - lowest) if bounded else (0.0, 1.0)
             # A large offset has to come off, here or in Normalize, before float32 rounds the rest away.
             offset = abs(lowest) > WIDEST_PIXEL if bounded else not space.pixels
-            wide = offset and _needs_float64(space) and not self.format_1
-            self.images[name] = (shape, space.channels_last, wide, lowest, width)
+            exact = offset and _needs_float64(space) and not self.format_1
+            self.images[name] = (shape, space.channels_last, exact, lowest, width)
             low, high = (0, 1) if bounded else (-np.inf, np.inf)
-            box = spaces.Box(low, high, shape, np.float64 if wide else np.float32)
+            box = spaces.Box(low, high, shape, np.float64 if exact else np.float32)
             scaled[name] = images.as_image(box, False, space.pixels, scaled=True)
         return fields | scaled
 
     def forward(self, fields: Fields) -> Fields:
         fields = dict(fields)
-        for name, (shape, channels_last, wide, lowest, width) in self.images.items():
+        for name, (shape, channels_last, exact, lowest, width) in self.images.items():
             image = (fields[name].movedim(-1, -3) if channels_last else fields[name]).reshape(-1, *shape)
-            fields[name] = (
-                image.to(torch.float64 if wide else torch.float32, copy=True).sub_(lowest).div_(width)
-            )
+            dtype = supported(torch.float64 if exact else torch.float32, image.device)
+            fields[name] = image.to(dtype, copy=True).sub_(lowest).div_(width)
         return fields
 
 
@@ -407,6 +416,6 @@ class RescaleActions(Transform):
 
     def inverse_action(self, fields: Fields) -> Fields:
         return fields | {
-            name: (fields[name].double() - box.centre) / box.half_width.clamp(min=1e-30)
+            name: (wide(fields[name]) - box.centre) / box.half_width.clamp(min=1e-30)
             for name, box in self.boxes.items()
         }

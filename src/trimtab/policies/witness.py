@@ -11,6 +11,7 @@ import torch
 
 from trimtab.compute.scope import torch_scope
 from trimtab.compute.state import undone
+from trimtab.devices import put_all
 from trimtab.envs.masks import MASK
 from trimtab.seeding import stream
 from trimtab.spaces.batches import bounds
@@ -35,9 +36,7 @@ def witness(policy: "Policy") -> np.ndarray | None:
     inputs = made_up_inputs(policy, stream(0, "witness"), 4)
     with undone(policy) as changed, torch_scope(0, torch.get_num_threads(), policy.device), torch.no_grad():
         generator = torch.get_rng_state()
-        outputs = policy.eval().outputs(
-            {k: torch.tensor(v, device=policy.device) for k, v in inputs.items()}
-        )[0]
+        outputs = policy.eval().outputs(put_all(inputs, policy.device))[0]
         drew = not torch.equal(generator, torch.get_rng_state())
     return None if drew or any("random" in name for name in changed) else outputs.cpu().numpy()
 

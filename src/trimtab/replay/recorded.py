@@ -5,6 +5,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from trimtab.devices import put_all
 from trimtab.envs.masks import MASK, mask_from_observation, stuck
 from trimtab.errors import TrimtabError, notify
 from trimtab.policies.distributions import MASKED
@@ -79,9 +80,7 @@ class Recorded:
                         f"{leaf.space}, and are clipped to it."
                     )
                 actions[name] = clipped
-        return {
-            name: torch.tensor(array.copy(), device=self.policy.device) for name, array in actions.items()
-        }
+        return put_all({name: array.copy() for name, array in actions.items()}, self.policy.device)
 
     def _looking_back(self) -> Arrays:
         """Apply the transforms that have a memory, to all episodes side by side."""
@@ -140,5 +139,5 @@ class Recorded:
         transforms = self.policy.transforms.eval()
         for start in range(0, len(self.rows), CHUNK) if transforms.stateful else ():
             rows = self.rows[start : start + CHUNK]
-            chunk = {k: torch.from_numpy(v[rows]).to(self.policy.device) for k, v in self.inputs.items()}
+            chunk = put_all({k: v[rows] for k, v in self.inputs.items()}, self.policy.device)
             transforms.merge(transforms.summarize(chunk))

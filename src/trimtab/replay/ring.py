@@ -135,6 +135,11 @@ class Ring:
         kernels.episodes(self.marks, self.counts, self.steps_per_env, indices, bounds)
         return bounds
 
+    def final_rows(self, slots: np.ndarray) -> np.ndarray:
+        """The pool rows of the last observations that these slots led to."""
+        rows = self.marks[slots, FINAL]
+        return rows[rows > 0].astype(np.int64)
+
     def reached(self, name: str, indices: np.ndarray) -> np.ndarray:
         """The newest frame of this leaf in what each step really led to."""
         frames = self.frames[name].take((indices + self.num_envs) % self.slots, 0)

@@ -16,6 +16,8 @@ from trimtab.spaces.layout import Arrays
 class Store:
     def __init__(self, ring: Ring, sampler: Sampler, gamma: float, n_step: int = 1) -> None:
         self.ring, self.sampler, self.gamma, self.n_step = ring, sampler, float(gamma), n_step
+        self.reader = ring
+        """What batches are gathered from: the ring, or a mirror's shadow of it."""
         sampler.attach(ring)
         self._empty = True
         self._segments: list[segments.Entry] = []
@@ -52,11 +54,11 @@ class Store:
         self.ring.cut(slots[np.isin(in_mid_episode, envs)])
 
     def sample(self, rng: np.random.Generator, batch: Transitions) -> None:
-        """Fill a batch made by `ring.allocate`."""
+        """Fill a batch made by `reader.allocate`."""
         if self._empty:
             self.require_steps()
         self.sampler.choose(rng, batch)
-        self.ring.gather(batch, self.gamma, self.n_step)
+        self.reader.gather(batch, self.gamma, self.n_step)
 
     def require_steps(self) -> None:
         if self._empty:

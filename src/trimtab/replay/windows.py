@@ -18,8 +18,8 @@ class WindowStore(Store):
     def allocate(self, size: int, length: int, burn_in: int) -> tuple[Arrays, Arrays]:
         """What `sample` will fill besides the batch: the windows for its inputs, and its next inputs."""
         self.length, self.burn_in, count = length, burn_in, -(-size // length)
-        self._drawn = self.ring.allocate(count)
-        self._windows = self.ring.allocate((burn_in + length + self.n_step) * count)
+        self._drawn = self.reader.allocate(count)
+        self._windows = self.reader.allocate((burn_in + length + self.n_step) * count)
         self._started, self._picked = np.ones((burn_in + 1, count), np.bool_), np.zeros((2, size), np.int64)
         whole = self._windows.observations
         own = {name: array[: (burn_in + length) * count] for name, array in whole.items()}
@@ -27,7 +27,7 @@ class WindowStore(Store):
         return own | started | {PICKED: self._picked[0]}, whole | started | {PICKED: self._picked[1]}
 
     def sample(self, rng: np.random.Generator, batch: Transitions) -> None:
-        ring, drawn, windows, stride = self.ring, self._drawn, self._windows, self.ring.num_envs
+        ring, drawn, windows, stride = self.reader, self._drawn, self._windows, self.ring.num_envs
         self.require_steps()
         self.sampler.choose(rng, drawn)
         count, (first, last) = len(drawn.indices), ring.episodes(drawn.indices)

@@ -69,7 +69,8 @@ def first_fault(layout: Layout, arrays: Arrays) -> tuple[tuple[int, ...], str] |
     many environments exceed theirs harmlessly.
     """
     for name, leaf in layout.leaves.items():
-        if not leaf.numeric or (isinstance(leaf.space, spaces.Box) and leaf.dtype.kind != "f"):
+        whole_box = isinstance(leaf.space, spaces.Box) and leaf.dtype.kind != "f"
+        if name not in arrays or not leaf.numeric or whole_box:
             continue
         values = arrays[name]
         if leaf.dtype.kind == "f":

@@ -112,7 +112,7 @@ class RunConfig(Settings):
     worker_resources: dict[str, NonNegativeFloat] = Field(default_factory=dict)
     """What each Ray worker or learner reserves, such as {"CPU": 1, "GPU": 0.25}. By default, nothing."""
     device: str = "cpu"
-    """The PyTorch device that learns."""
+    """The PyTorch device that learns, such as "cuda" or "mps"."""
     threads: PositiveInt = Field(default=1, le=1024)
     """PyTorch threads in each process. The last bits of a result depend on it."""
     compile: Literal["auto", "on", "off"] = "auto"

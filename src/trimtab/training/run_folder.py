@@ -11,6 +11,7 @@ import torch
 
 from trimtab.collect.players import RANDOM
 from trimtab.collect.team import Team, by_group, group_of
+from trimtab.devices import moved
 from trimtab.envs.making import imported
 from trimtab.errors import TrimtabError, notify
 from trimtab.policies.architecture import NetworkFactory
@@ -199,7 +200,7 @@ def load_policy(
     not stored, so pass them again. If the run has several policies, `agent` names an agent or a group.
     """
     data = one_policy(stored_policy(path, checkpoint), agent)
-    return Policy.from_data(data, network, transforms, activation).to(usable_device(device))
+    return moved(Policy.from_data(data, network, transforms, activation), usable_device(device))
 
 
 def one_policy(data: dict[str, Any], agent: str | None) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from trimtab.collect.team import Team
 from trimtab.compute.scope import torch_scope
 from trimtab.compute.step import Compute
 from trimtab.data.rollout import Rollout
+from trimtab.devices import WITHOUT_FLOAT64
 from trimtab.envs.digests import digest
 from trimtab.envs.orders import Order
 from trimtab.envs.task import Task, as_task
@@ -130,6 +131,8 @@ class Trainer:
         self.report: Report | None = None
         self._refusal: str | None = None
         self._compute = Compute(config.compile, usable_device(config.device), checks=config.checks)
+        if self._compute.device.type in WITHOUT_FLOAT64:
+            notify(f"{config.device} has no float64: observations, statistics and actions keep 7 digits.")
         with ExitStack() as resources:
             folder = None if run_dir is None else RunFolder(run_dir, resume)
             self.run_dir = folder.path if folder else None

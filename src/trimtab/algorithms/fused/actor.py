@@ -13,7 +13,8 @@ from trimtab.algorithms.fused.packing import Packed, covers
 from trimtab.collect.actor import Exploration, TorchActor
 from trimtab.compute.cpu.program import Loop
 from trimtab.compute.step import Compute, Tensors
-from trimtab.data.rollout import Rollout
+from trimtab.data.rollout import Rollout, mapped
+from trimtab.devices import Column, fetch
 from trimtab.envs.masks import MASK
 from trimtab.functional.jit import kernel, subroutine
 from trimtab.policies.distributions import MASKED
@@ -35,7 +36,7 @@ class FusedActor(TorchActor):
         self.explores = bool(exploration)
         self.chosen = False
 
-    def begin(self, rollout: Rollout, noise: np.ndarray) -> None:
+    def begin(self, rollout: Rollout, noise: Column) -> None:
         super().begin(rollout, noise)
         if self.touched or not self.chosen:
             covered = not (self.explores or self.step.rewired) and covers(self.policy)
@@ -45,8 +46,9 @@ class FusedActor(TorchActor):
                 self.packed = None
             self.chosen = True
         if self.packed:
-            (actions,) = rollout.actions.values()
-            self.bound = self._bind(rollout.inputs, noise, rollout.outputs, rollout.samples, actions)
+            rows = mapped(rollout, fetch)
+            (actions,) = rows.actions.values()
+            self.bound = self._bind(rows.inputs, fetch(noise), rows.outputs, rows.samples, actions)
 
     def act(self, t: int) -> None:
         if self.packed:

@@ -31,6 +31,16 @@ def _layout(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
+def checked(step: str, key: str, tensor: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    """Compiled code trusts its arguments, and would read past the end of a smaller one."""
+    if tensor.shape != shape or tensor.dtype is not dtype:
+        raise TrimtabError(
+            f"Input '{key}' of the {step} step was {dtype} {list(shape)} and is now "
+            f"{tensor.dtype} {list(tensor.shape)}. Pad or convert it: a step's inputs are static."
+        )
+    return tensor
+
+
 class Results(UserDict[str, Tensor]):
     """One call's outputs: a row of a block. Tensors are slow to make, so they wait to be asked for."""
 
@@ -147,7 +157,8 @@ class Program:
             or list(map(Tensor.data_ptr, self._given)) != self._given_addresses
         ):
             self._given = [
-                self.checked(key, inputs[key], *layout).contiguous() for key, layout in self.inputs.items()
+                checked(self.name, key, inputs[key], *layout).contiguous()
+                for key, layout in self.inputs.items()
             ]
             self._keys, self._given_addresses = list(self.inputs), list(map(Tensor.data_ptr, self._given))
             self.table[4 : 4 + 2 * len(self._given) : 2] = self._given_addresses
@@ -162,15 +173,6 @@ class Program:
         if failure := self._run(self.table, row, row + 1):
             self.fail(failure)
         return Results(self._block, row)
-
-    def checked(self, key: str, tensor: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-        # The library trusts its arguments, and would read past the end of a smaller one.
-        if tensor.shape != shape or tensor.dtype is not dtype:
-            raise TrimtabError(
-                f"Input '{key}' of the {self.name} step was {dtype} {list(shape)} and is now "
-                f"{tensor.dtype} {list(tensor.shape)}. Pad or convert it: a step's inputs are static."
-            )
-        return tensor
 
     def fail(self, failure: int) -> None:
         if failure not in _FAULTS:  # Only a signal can raise before the callback's `try`.
@@ -196,7 +198,7 @@ class Loop:
             (key, into[key], each) for key, each in program.outputs.items()
         ]:
             if tensor is None:
-                tensor, step = program.checked(key, fixed[key], shape, dtype).contiguous(), 0
+                tensor, step = checked(program.name, key, fixed[key], shape, dtype).contiguous(), 0
             elif tensor.shape[1:] == shape and tensor.dtype is dtype and tensor.is_contiguous():
                 step = shape.numel() * dtype.itemsize
             else:

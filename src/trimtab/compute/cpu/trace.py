@@ -134,6 +134,39 @@ class Trace(TorchDispatchMode):
         return result
 
 
+class OnDevice(TorchDispatchMode):
+    """Refuses a call that a GPU could not repeat without the host. `outside`: the tensors that it found."""
+
+    def __init__(self, call: Callable[[], object]) -> None:
+        super().__init__()
+        self._made: dict[int, Tensor] = {}
+        self._found: dict[int, Tensor] = {}
+        with _Escapes(), self:
+            call()
+        self.outside, self._made = list(self._found.values()), {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.overloadpacket.__name__
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        _require_static(func, name, tensors)
+        found = [] if name == "lift_fresh" else [each for each in tensors if id(each) not in self._made]
+        if any(each.is_cpu for each in found):
+            raise Uncompilable("it reads a tensor on the CPU (register it as a buffer)")
+        result = func(*args, **(kwargs or {}))
+        made = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+        # A lone number is passed to a kernel by value.
+        places = {each.is_cpu for each in (*tensors, *made) if each.ndim or "copy" in name or not each.is_cpu}
+        if len(places) > 1 or (name == "lift_fresh" and not result.is_cpu):
+            raise Uncompilable("it copies between the CPU and the device (keep constants in buffers)")
+        self._found |= {id(each): each for each in found}
+        self._made |= {id(each): each for each in made if id(each) not in self._found}
+        return result
+
+
 def _require_static(func: Any, name: str, tensors: list[Tensor]) -> None:
     if torch.Tag.data_dependent_output in func.tags:
         raise Uncompilable("it reads a tensor's value as a Python number, as an index or a size")

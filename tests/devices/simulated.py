@@ -6,10 +6,12 @@ can lack float64 as MPS does. `install` cannot be undone, so it is for a process
 """
 
 import contextlib
+import importlib
 from collections import Counter
+from typing import ClassVar
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
+import torch.nn.functional as F
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 aten = torch.ops.aten
@@ -21,7 +23,7 @@ VIEWS = "as_strided view _reshape_alias unfold set_.source_Storage_storage_offse
 
 
 class Backend(_DummyBackendModule):
-    traffic = Counter()
+    traffic: ClassVar = Counter()
     """Of "uploads" and "reads", and of "replays"."""
     has_float64, free_bytes, capturing = True, 10**12, None
     default_generators = (torch.default_generator,)
@@ -67,6 +69,23 @@ class Backend(_DummyBackendModule):
         torch.default_generator.manual_seed(seed)
 
 
+def tree_leaves(node):
+    if isinstance(node, list | tuple | dict):
+        return [
+            leaf for each in (node.values() if type(node) is dict else node) for leaf in tree_leaves(each)
+        ]
+    return [node]
+
+
+def tree_map(function, node):
+    """PyTorch's own takes most of an operation's time."""
+    if type(node) is dict:
+        return {key: tree_map(function, each) for key, each in node.items()}
+    if isinstance(node, list | tuple):
+        return (list if isinstance(node, list) else tuple)(tree_map(function, each) for each in node)
+    return function(node)
+
+
 def there(value):
     return isinstance(value, torch.Tensor) and value.device.type == NAME
 
@@ -74,7 +93,9 @@ def there(value):
 def lowered(value):
     if there(value):
         memory = value.untyped_storage().host
-        return torch.empty(0, dtype=value.dtype).set_(memory, value.storage_offset(), value.shape, value.stride())
+        return torch.empty(0, dtype=value.dtype).set_(
+            memory, value.storage_offset(), value.shape, value.stride()
+        )
     return torch.device("cpu") if isinstance(value, torch.device) else value
 
 
@@ -82,7 +103,9 @@ def raised(tensor, made=None):
     if tensor.dtype == torch.float64 and not Backend.has_float64:
         raise TypeError("This device has no float64.")
     host = tensor.untyped_storage()
-    memory = torch._C._construct_storage_from_data_pointer(host.data_ptr(), torch.device(NAME, 0), host.nbytes())
+    memory = torch._C._construct_storage_from_data_pointer(
+        host.data_ptr(), torch.device(NAME, 0), host.nbytes()
+    )
     memory.host = host
     made = torch._C._acc.create_empty_tensor((0,), tensor.dtype) if made is None else made
     layout = memory, tensor.storage_offset(), tensor.shape, tensor.stride()
@@ -98,8 +121,16 @@ def count(what):
 def run(operation, *args, **kwargs):
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     name, on_host = operation.overloadpacket.__name__, [each for each in tensors if not there(each)]
-    indices = [each for each in args[1] if each is not None] if name.startswith(("index_put", "_index_put")) or name == "index" else []
-    masked = any(each.dtype == torch.bool for each in indices) and not (name != "index" and len(indices) == 1 and args[2].ndim == 0)
+    indices = (
+        [each for each in args[1] if each is not None]
+        if name.startswith(("index_put", "_index_put")) or name == "index"
+        else []
+    )
+    masked = any(each.dtype == torch.bool for each in indices) and not (
+        name != "index" and len(indices) == 1 and args[2].ndim == 0
+    )
+    if not Backend.has_float64 and any(each.dtype == torch.float64 for each in tensors):
+        raise TypeError(f"This device has no float64, in {operation}.")
     if name == "copy_" and on_host:
         count("uploads" if there(args[0]) else "reads")
     elif masked or name in ("_local_scalar_dense", "equal", "nonzero", "masked_select"):
@@ -130,11 +161,27 @@ def run(operation, *args, **kwargs):
     return tree_map(back, results)
 
 
+def lstm_cell(x, state, w_ih, w_hh, b_ih=None, b_hh=None):
+    i, f, g, o = (F.linear(x, w_ih, b_ih) + F.linear(state[0], w_hh, b_hh)).chunk(4, 1)
+    cell = f.sigmoid() * state[1] + i.sigmoid() * g.tanh()
+    return o.sigmoid() * cell.tanh(), cell
+
+
+def gru_cell(x, state, w_ih, w_hh, b_ih=None, b_hh=None):
+    (r, z, n), own = F.linear(x, w_ih, b_ih).chunk(3, 1), F.linear(state, w_hh, b_hh).chunk(3, 1)
+    return torch.lerp((n + (r + own[0]).sigmoid() * own[2]).tanh(), state, (z + own[1]).sigmoid())
+
+
 def install():
     _setup_privateuseone_for_python_backend(NAME, Backend())
     torch.autograd.set_multithreading_enabled(False)
-    install.libraries = every, some = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    install.libraries = every, some = (
+        torch.library.Library("_", "IMPL"),
+        torch.library.Library("aten", "IMPL"),
+    )
     every.fallback(run, "PrivateUse1")
+    for cell in (lstm_cell, gru_cell):  # PyTorch would call fused forms that the CPU lacks.
+        some.impl(cell.__name__, cell, "AutogradPrivateUse1")
     has = torch._C._dispatch_has_kernel_for_dispatch_key
     for full in torch._C._dispatch_get_all_op_names():
         name, _, overload = full.removeprefix("aten::").partition(".")
@@ -146,3 +193,8 @@ def install():
         elif has(full, "CPU") or name in ("copy_", "convolution", "convolution_backward"):
             operation = getattr(getattr(aten, name), overload or "default")
             some.impl(full, lambda *a, op=operation, **k: run(op, *a, **k), "PrivateUse1")
+
+
+def call(module, name, arguments):
+    """In the process that has the device: run a test, from inside its decorator."""
+    getattr(importlib.import_module(module), name).__wrapped__(**arguments)

@@ -1,0 +1,79 @@
+"""Moving data to a device and back, drawing noise on it, and what some devices lack."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+CPU = torch.device("cpu")
+WITHOUT_FLOAT64 = {"mps"}
+Column = Any
+"""An array, or a tensor: what lives on an accelerator stays there."""
+Noise = Literal["normal", "uniform", "gumbel", "logistic"]
+Module = TypeVar("Module", bound=nn.Module)
+
+
+def supported(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    return torch.float32 if dtype is torch.float64 and device.type in WITHOUT_FLOAT64 else dtype
+
+
+def wide(tensor: Tensor) -> Tensor:
+    """In the widest floats that its device has."""
+    return tensor.to(supported(torch.float64, tensor.device))
+
+
+def put(data: Column, device: torch.device) -> Tensor:
+    """On the device. What is there already is shared, not copied."""
+    tensor = data if isinstance(data, Tensor) else torch.from_numpy(data)
+    if tensor.device == device:
+        return tensor
+    # CUDA stages ordinary memory before it returns, so the source may be reused at once.
+    waits = device.type != "cuda" or (tensor.is_cpu and tensor.is_pinned())
+    return tensor.to(supported(tensor.dtype, device)).to(device, non_blocking=not waits)
+
+
+def put_all(columns: Mapping[str, Column], device: torch.device) -> dict[str, Tensor]:
+    return {name: put(column, device) for name, column in columns.items()}
+
+
+def fetch(data: Column) -> np.ndarray:
+    """As an array. What is on the CPU already is shared, not copied."""
+    return data.numpy(force=True) if isinstance(data, Tensor) else data
+
+
+def moved(module: Module, device: torch.device) -> Module:
+    """With the tensors that its parts hold in plain attributes."""
+    if device.type in WITHOUT_FLOAT64:
+        module.float()
+    for part in module.to(device).modules():
+        vars(part).update({k: put(v, device) for k, v in vars(part).items() if isinstance(v, Tensor)})
+    return module
+
+
+def host_noise(kind: Noise, rng: np.random.Generator, *shape: int) -> np.ndarray:
+    if kind in ("normal", "uniform"):
+        return (rng.standard_normal if kind == "normal" else rng.random)(shape, np.float32)
+    return getattr(rng, kind)(size=shape).astype(np.float32)
+
+
+_FROM_UNIFORM: dict[Noise, Callable[[Tensor], Tensor]] = {
+    "uniform": lambda drawn: drawn,
+    "gumbel": lambda drawn: -(-drawn.clamp(min=1e-10).log()).log(),
+    "logistic": lambda drawn: drawn.clamp(min=1e-10).log() - (-drawn).log1p(),
+}
+
+
+def device_noise(kind: Noise, rng: np.random.Generator, device: torch.device, *shape: int) -> Tensor:
+    """From the device's generator, which the run seeds in each iteration."""
+    if kind == "normal":
+        return torch.randn(shape, device=device)
+    return _FROM_UNIFORM[kind](torch.rand(shape, device=device))
+
+
+def noise(kind: Noise, rng: np.random.Generator, device: torch.device, *shape: int) -> Tensor:
+    """Standard noise in float32. On the CPU it comes from `rng`; an accelerator draws its own."""
+    if device.type == "cpu":
+        return torch.from_numpy(host_noise(kind, rng, *shape))
+    return device_noise(kind, rng, device, *shape)

@@ -1,0 +1,199 @@
+"""A vector environment that takes and returns tensors, as those of Isaac Lab and ManiSkill do."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium.vector import AutoresetMode
+from torch import Tensor
+
+from trimtab.compute.attributes import pack, unpack
+from trimtab.compute.step import Tensors
+from trimtab.data.rollout import Rollout, mapped
+from trimtab.devices import CPU, fetch, put, put_all, supported
+from trimtab.envs.base import Envs, Opening
+from trimtab.envs.in_tensors import InTensors
+from trimtab.envs.interface import Interface, Reader, call_action_masks, layers_of
+from trimtab.envs.logs import SUCCESS
+from trimtab.envs.masks import MASK, mask_leaves
+from trimtab.envs.task import Task
+from trimtab.envs.vector import VectorEnvs
+from trimtab.envs.vector_info import batch_layer
+from trimtab.errors import TrimtabError, notify
+
+FINALS = "final_obs", "final_observation"
+
+
+def returns_tensors(env: Any) -> bool:
+    if not isinstance(env, gym.Env | gym.vector.VectorEnv) or batch_layer(env) is None:
+        return False
+    if getattr(layers_of(env)[-1], "device", None) is None:
+        return False
+    observations = env.reset(seed=0)[0]
+    while isinstance(observations, Mapping | tuple) and observations:
+        observations = next(
+            iter(observations.values() if isinstance(observations, Mapping) else observations)
+        )
+    return isinstance(observations, Tensor)
+
+
+class TensorVectorEnvs(InTensors, VectorEnvs):
+    """It resets in the same step, unless it declares the next."""
+
+    resident = True
+    usual_mode = AutoresetMode.SAME_STEP
+
+    def __init__(self, task: Task, env: Any, seed: int, num_envs: int, workers: int, worker: int) -> None:
+        super().__init__(task, env, seed, num_envs, workers, worker)
+        self.device = torch.empty(0, device=self.layers[-1].device).device
+        if self.mode is AutoresetMode.DISABLED:
+            raise TrimtabError("An environment that returns tensors must reset by itself, in either mode.")
+        self._gives_finals = self._warned = self._ever_went_on = False
+        self._was_truncated = np.zeros(self.size, np.bool_)
+        self._means: dict[str, list[Any]] = {}
+
+    def notices(self, interface: Interface) -> Iterator[str]:
+        yield from Envs.notices(self, interface)
+
+    def prepare(self, reader: Reader) -> None:
+        for name in reader.objects:
+            raise TrimtabError(f"An environment that returns tensors observes numbers only, unlike '{name}'.")
+        super().prepare(reader)
+        self.dtypes = {k: supported(v.dtype, self.device) for k, v in put_all(self.current, CPU).items()}
+        if self.compute and self.compute.device != self.device:
+            notify(
+                f"The environment is on {self.device} and acting is on {self.compute.device}, so each step "
+                f'is copied. Pass device="{self.device}", with one worker.'
+            )
+
+    def _reset(self, seeds: list[int]) -> tuple[Any, dict[str, Any]]:
+        return self.env.reset(seed=seeds[0])
+
+    def begin(self, openings: Mapping[int, Opening]) -> None:
+        fields, lost = self._fields(*self._reset([openings[0][0]]))
+        self.resetting[:] = self._was_truncated[:] = False
+        for name, array in self.current.items():
+            array[...] = fetch(fields[name])
+        self.check_first(lost)
+
+    def _tensor(self, what: str, value: Any, *shape: int) -> Tensor:
+        if not isinstance(value, Tensor) or value.shape != (self.size, *shape):
+            found = f"has shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"is {value!r:.60}"
+            self.fail(None, f"{what} {found}. It should be a tensor of shape {(self.size, *shape)}.")
+        return value.detach()
+
+    def _fields(self, observations: Any, info: Mapping[str, Any], final: bool = False) -> tuple[Any, Tensor]:
+        layout, source = self.reader.observations, self.reader.mask_source
+        fields = {
+            name: self._tensor(layout.describe(name), layout.part(leaf, observations), *leaf.shape)
+            for name, leaf in layout.leaves.items()
+        }
+        if source == "observation":
+            fields[MASK] = torch.cat([fields[name].flatten(1) for name in mask_leaves(layout)], -1) != 0
+        elif source and final and "action_mask" not in info:
+            fields[MASK] = torch.ones(self.current[MASK].shape, dtype=torch.bool, device=self.device)
+        elif source:
+            mask = call_action_masks(self.env) if source == "method" else info.get("action_mask")
+            fields[MASK] = self._tensor("the action mask", mask, sum(self.reader.choice_sizes)) != 0
+        elif "action_mask" in info:
+            self.reader.require_masks()
+        return self.converted(fields, self.dtypes)
+
+    def open(self, rollout: Rollout) -> None:
+        self._rows = mapped(rollout, torch.as_tensor)
+        self.lost = self._rows.valid.new_zeros((2, *rollout.valid.shape))
+        self._resetting = put(self.resetting.copy(), self.device)
+        self._noted: Tensors = {}
+
+    def step(self, rollout: Rollout, t: int) -> bool:
+        """Only evaluations and replays take one step at a time, and their rollout has one row."""
+        for name, array in self.current.items():
+            rollout.inputs[name][0] = array
+        self.open(rollout)
+        ended, self._means = super().step(self._rows, t), {}
+        return ended
+
+    def write_step(self, rollout: Rollout, t: int) -> None:
+        rows = self._rows
+        actions = {name: put(column[t], self.device).clone() for name, column in rows.actions.items()}
+        observations, *results, info = self.env.step(self.reader.actions.unflatten(actions))
+        rewards, terminated, truncated = map(self._tensor, ("reward", "terminated", "truncated"), results)
+        terminated, truncated = terminated != 0, truncated != 0
+        fields, lost = finals, final_lost = self._fields(observations, info)
+        if self.mode is AutoresetMode.NEXT_STEP:
+            # The step after an episode's end only resets: pass it on as an empty episode of its own.
+            holes, self._resetting = self._resetting, (terminated | truncated) & ~self._resetting
+            rows.valid[t], rewards, terminated = ~holes, rewards.masked_fill(holes, 0), terminated | holes
+            self._gives_finals = True
+        elif key := next((key for key in FINALS if key in info), None):
+            finals, final_lost = self._fields(info[key], info.get("final_info", {}), final=True)
+            self._gives_finals = True
+        else:
+            finals = {name: rows.inputs[name][t] for name in fields}
+        for name, value in fields.items():
+            rows.inputs[name][t + 1], rows.finals[name][t] = value, finals[name]
+        rows.rewards[t], rows.terminated[t], rows.truncated[t] = rewards, terminated, truncated & ~terminated
+        self.lost[0, t], self.lost[1, t] = final_lost, lost
+        self._note(info, t)
+
+    def _note(self, info: Mapping[str, Any], t: int) -> None:
+        for key, value in info["log"].items() if isinstance(info.get("log"), Mapping) else ():
+            if not isinstance(value, Tensor | float | int | np.number):
+                self.fail(None, f"info['log'][{key!r}] is {value!r:.60}. Log a tensor or a number.")
+            mean = value.detach().float().mean() if isinstance(value, Tensor) else value
+            self._means.setdefault(key, []).append(torch.as_tensor(mean, dtype=torch.float32))
+        last = {**info, **info.get("final_info", {})}
+        for key in (key for key in (SUCCESS, *self.info_keys) if key in last):
+            if key not in self._noted:
+                self._noted[key] = self.lost.new_full(self.lost.shape[1:], torch.nan, dtype=torch.float32)
+            self._noted[key][t] = self._tensor(f"info[{key!r}]", last[key])
+
+    def check_rows(self, rollout: Rollout, start: int, stop: int) -> bool:
+        any_ended, rows = super().check_rows(rollout, start, stop), slice(start, stop)
+        self.resetting = fetch(self._resetting).copy()
+        truncated = np.concatenate([self._was_truncated[None], fetch(rollout.truncated[rows])])
+        self._was_truncated, self._ever_went_on = truncated[-1], self._ever_went_on or not truncated[1:].all()
+        if truncated.any() and not self._gives_finals:
+            self._doubt(truncated)
+        if any_ended and (self._noted or self._unseen_keys):
+            noted = {key: fetch(values[rows]) for key, values in self._noted.items()}
+            for t, i in np.argwhere(fetch(rollout.ended[rows] & rollout.valid[rows])).tolist():
+                info = {key: values[t, i] for key, values in noted.items() if not np.isnan(values[t, i])}
+                self.logs[i].note(info, self.info_keys)
+                self.conclude(i, info)
+                self.finished_logs.append((i, self.logs[i].take()))
+        return any_ended
+
+    def _doubt(self, truncated: np.ndarray) -> None:
+        if self.declared is None and self._ever_went_on and (truncated[1:] & truncated[:-1]).any():
+            self.fail(
+                None,
+                "a column was truncated twice in a row, so it does not seem to reset by itself. Wrap it in "
+                "what does, such as ManiSkillVectorEnv, or declare metadata['autoreset_mode'].",
+            )
+        if self.compute and not self._warned:
+            self._warned = True
+            notify(
+                "This environment gives no info['final_obs'], so it is taken to reset in the same step, and "
+                "a truncated episode is valued by the observation before its last."
+            )
+
+    def _own_state(self) -> dict[str, Any]:
+        """Stored files would give its tensors back as arrays."""
+        return (state := super()._own_state()) | {"layers": None, "packed": pack(state["layers"])}
+
+    def _load_own_state(self, own: dict[str, Any]) -> None:
+        layers = own["layers"] or unpack(own["packed"], device=self.device)
+        super()._load_own_state(own | {"layers": layers})
+
+    def take_logs(self) -> list[dict[str, Any]]:
+        means, self._means = self._means, {}
+        return [*super().take_logs(), {key: _fetched(values) for key, values in means.items()}]
+
+
+def _fetched(scalars: list[Tensor]) -> np.ndarray:
+    """With one copy for each device: a key may hold a number in one step, and a tensor in the next."""
+    devices = dict.fromkeys(each.device for each in scalars)
+    return np.concatenate([fetch(torch.stack([x for x in scalars if x.device == at])) for at in devices])
