@@ -40,7 +40,8 @@ class Row(NamedTuple):
     label: str = ""
     settings: dict[str, Any] | None = None
     """For an environment that has no preset."""
-    transforms: tuple[str, ...] = ()
+    transforms: tuple[dict[str, Any], ...] = ()
+    deterministic: bool = True
 
     @property
     def name(self) -> str:
@@ -51,7 +52,7 @@ class Row(NamedTuple):
         if self.settings is None:
             return presets.preset(self.algorithm, self.env)
         algorithm = {"name": self.algorithm.lower()} | self.settings
-        return {"env": self.env, "algorithm": algorithm, "transforms": [{"name": n} for n in self.transforms]}
+        return {"env": self.env, "algorithm": algorithm, "transforms": list(self.transforms)}
 
 
 def falling(start: float, end: float, steps: int) -> dict[str, Any]:
@@ -66,8 +67,12 @@ BLIND |= {"n_step": 4, "learning_rate": falling(3e-3, 1e-4, 50_000)}
 REPEAT = {"memory": "attention", "attention_steps": 40, "sequence_length": 64, "memory_size": 32}
 REPEAT |= {"hidden": [], "gamma": 0.5, "minibatch_size": 256, "epochs": 2}
 REPEAT |= {"learning_rate": falling(2e-3, 0, 500_000)}
-SPARSE = {"epochs": 4, "minibatch_size": 256, "learning_rate": 1e-3}
-MINIGRID = "MiniGrid-DoorKey-8x8-v0"
+SPARSE = {"epochs": 4, "minibatch_size": 256, "learning_rate": 1e-3, "entropy_coef": 0.01}
+# Its cells hold codes, not pixels. A policy without memory needs chance to leave a loop.
+MINIGRID = Row(
+    "PPO", "MiniGrid-KeyCorridorS3R2-v0", 400_000, 0, made=True, settings=SPARSE, deterministic=False
+)
+MINIGRID = MINIGRID._replace(transforms=({"name": "ScaleImages", "fields": []},))
 
 
 # Zoo: RL Baselines3 Zoo's benchmark.md, the evaluation return of one tuned run. CleanRL: its documentation,
@@ -99,9 +104,17 @@ ROWS = [
     Row("PQN", "CartPole-v1", 500_000, 450),
     Row("DQN", "BitFlipping-20", 200_000, 90, success=True, made=True, settings=BITS),
     Row("TQC", "FetchReach-v4", 10_000, 95, success=True, made=True),
-    Row("SAC", "PendulumNoVelocity", 50_000, -250, made=True, settings=BLIND, transforms=("PreviousAction",)),
-    Row("PPO", MINIGRID, 300_000, 0, made=True, settings=SPARSE),
-    Row("PPO", MINIGRID, 300_000, 0.8, made=True, label="+curiosity", settings=SPARSE | {"curiosity": 0.001}),
+    Row(
+        "SAC",
+        "PendulumNoVelocity",
+        50_000,
+        -250,
+        made=True,
+        settings=BLIND,
+        transforms=({"name": "PreviousAction"},),
+    ),
+    MINIGRID,
+    MINIGRID._replace(floor=0.8, label="+curiosity", settings=SPARSE | {"curiosity": 0.001}),
     Row("TD7", "HalfCheetah-v5", 100_000, 8500, seeds=(0, 1)),
     Row("CrossQ", "Hopper-v5", 100_000, 1800, seeds=(0, 1)),
     Row("TQC", "parking-v0", 40_000, 90, seeds=(0,), success=True, made=True),
@@ -133,7 +146,9 @@ def run(row: Row, seed: int, changes: dict[str, Any], episodes: int, curve: int)
             wall_before, cpu_before = time.perf_counter(), _cpu_seconds()
             trainer.fit(config.steps * point // curve)
             wall, cpu = wall + time.perf_counter() - wall_before, cpu + _cpu_seconds() - cpu_before
-            report = trainer.evaluate(episodes=episodes if point == curve else 10)
+            report = trainer.evaluate(
+                episodes=episodes if point == curve else 10, deterministic=row.deterministic
+            )
             returns.append(100 * (report.success_rate or 0) if row.success else report.mean_return)
             if curve > 1:
                 print(f"  {returns[-1]:.4g} at {trainer.steps:,} steps, {cpu:.0f} s of CPU", flush=True)

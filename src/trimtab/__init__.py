@@ -4,7 +4,7 @@ import gc
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Names are imported on first use, so that the command line starts without PyTorch.
 _HOMES = {

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 CPU = torch.device("cpu")
 WITHOUT_FLOAT64 = {"mps"}
+Tensors = dict[str, Tensor]
 Column = Any
 """An array, or a tensor: what lives on an accelerator stays there."""
 Noise = Literal["normal", "uniform", "gumbel", "logistic"]
@@ -34,7 +35,7 @@ def put(data: Column, device: torch.device) -> Tensor:
     return tensor.to(supported(tensor.dtype, device)).to(device, non_blocking=not waits)
 
 
-def put_all(columns: Mapping[str, Column], device: torch.device) -> dict[str, Tensor]:
+def put_all(columns: Mapping[str, Column], device: torch.device) -> Tensors:
     return {name: put(column, device) for name, column in columns.items()}
 
 
@@ -44,12 +45,20 @@ def fetch(data: Column) -> np.ndarray:
 
 
 def moved(module: Module, device: torch.device) -> Module:
-    """With the tensors that its parts hold in plain attributes."""
+    """With the tensors that its parts hold in plain attributes, and in lists and dicts there."""
     if device.type in WITHOUT_FLOAT64:
         module.float()
     for part in module.to(device).modules():
-        vars(part).update({k: put(v, device) for k, v in vars(part).items() if isinstance(v, Tensor)})
+        _move_within(vars(part), device)
     return module
+
+
+def _move_within(holder: Any, device: torch.device) -> None:
+    for key, value in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
+        if isinstance(value, Tensor):
+            holder[key] = put(value, device)
+        elif type(value) in (dict, list):
+            _move_within(value, device)
 
 
 def host_noise(kind: Noise, rng: np.random.Generator, *shape: int) -> np.ndarray:

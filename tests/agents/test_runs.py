@@ -192,19 +192,47 @@ def test_a_central_critic_is_no_part_of_the_deployed_policy(tmp_path):
     with run("replay", groups=groups, initial_weights=tmp_path) as tuned:
         assert same_weights(tuned, trainer)
         tuned.fit(iterations=2)
+    with pytest.raises(tt.TrimtabError, match="initial_weights takes one policy"):
+        run("replay", groups=groups, initial_weights=trainer.policy)
+
+
+def test_a_central_critics_value_asks_for_the_state():
+    policy = tt.Trainer(Meet, tt.PPO(central_critic=True), **FREE).policy["near"]
+    with pytest.raises(tt.TrimtabError, match="central critic, whose value needs more"):
+        policy.value([1.0])
+    assert np.isfinite(policy.value(policy.observation_space.sample()))
+
+
+def test_orders_reach_a_tensor_env_with_agents():
+    with tt.Trainer(Meet, tt.PPO(rollout_steps=3), num_envs=2, **FREE) as trainer:
+        trainer.envs.set_attr("pay", 10)
+        assert trainer.fit(iterations=1).metrics.peek("episode/return/near") == 30
+
+
+def test_no_sequence_of_qmix_spans_a_game_that_was_lost(tmp_path):
+    algorithm = tt.QMIX(memory="gru", sequence_length=2, rollout_steps=3, learning_starts=99)
+    for iterations in (1, 2):
+        task = tt.Task(Shifts, replayable=False)
+        with tt.Trainer(task, algorithm, num_envs=1, run_dir=tmp_path, resume=True, **FREE) as trainer:
+            trainer.fit(iterations=iterations)
+    drawn = trainer.learner.replay.sample(200).actions
+    times = drawn["inputs/observation"][:, :, 0, 0]
+    assert {tuple(pair) for pair in times[drawn["stays"][:, 0, 0] > 0].tolist()} <= {
+        (t, t + 1) for t in range(5)
+    }
 
 
 class Meet(tt.TensorEnv):
     """Each is paid its own action. The second leaves after two steps."""
 
-    agents, max_steps = ("near", "far"), 3
+    agents, max_steps, pay = ("near", "far"), 3, 1
     observation_space, action_space = gym.spaces.Box(0, 9, (1,)), gym.spaces.Discrete(3)
 
     def start(self, noise):
         return torch.zeros(len(noise), 1)
 
     def step(self, state, action, noise):
-        return state + 1, action, state + 1 >= torch.tensor([9, 2])
+        return state + 1, self.pay * action, state + 1 >= torch.tensor([9, 2])
 
     def observe(self, state):
         return (state + torch.tensor([0, 5])).unsqueeze(-1)

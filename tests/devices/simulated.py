@@ -56,6 +56,10 @@ class Backend(_DummyBackendModule):
 
     def wait_stream(self, other): ...
 
+    def get_sync_debug_mode(self): ...
+
+    def set_sync_debug_mode(self, mode): ...
+
     def mem_get_info(self, device):
         return self.free_bytes, self.free_bytes
 
@@ -99,16 +103,18 @@ def lowered(value):
     return torch.device("cpu") if isinstance(value, torch.device) else value
 
 
+def mirrored(host):
+    device = torch.device(NAME, 0)
+    memory = torch._C._construct_storage_from_data_pointer(host.data_ptr(), device, host.nbytes())
+    memory.host = host
+    return memory
+
+
 def raised(tensor, made=None):
     if tensor.dtype == torch.float64 and not Backend.has_float64:
         raise TypeError("This device has no float64.")
-    host = tensor.untyped_storage()
-    memory = torch._C._construct_storage_from_data_pointer(
-        host.data_ptr(), torch.device(NAME, 0), host.nbytes()
-    )
-    memory.host = host
     made = torch._C._acc.create_empty_tensor((0,), tensor.dtype) if made is None else made
-    layout = memory, tensor.storage_offset(), tensor.shape, tensor.stride()
+    layout = mirrored(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape, tensor.stride()
     return aten.set_.source_Storage_storage_offset.redispatch(CPU_KERNEL, made, *layout)
 
 
@@ -174,6 +180,8 @@ def gru_cell(x, state, w_ih, w_hh, b_ih=None, b_hh=None):
 
 def install():
     _setup_privateuseone_for_python_backend(NAME, Backend())
+    clone = torch.UntypedStorage.clone  # A deep copy calls it, and the device has no allocator.
+    torch.UntypedStorage.clone = lambda own: mirrored(clone(own.host)) if hasattr(own, "host") else clone(own)
     torch.autograd.set_multithreading_enabled(False)
     install.libraries = every, some = (
         torch.library.Library("_", "IMPL"),

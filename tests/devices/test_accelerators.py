@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -25,6 +26,7 @@ from toy_games import Shifts
 import trimtab as tt
 from trimtab import devices, functional, kit
 from trimtab.algorithms import registry
+from trimtab.compute.cpu.cache import has_compiler
 from trimtab.kit import feed
 
 CASES = cases(registry.ALGORITHMS)
@@ -93,7 +95,7 @@ def as_on_the_cpu(case, device, options, **settings):
     """With the CPU's noise, and batches drawn one at a time, so that random numbers come in its order."""
     with (
         mock.patch.object(devices, "device_noise", noise_of_the_cpu),
-        mock.patch.object(feed, "MOST_BYTES_AHEAD", 0),
+        mock.patch.object(feed, "MOST_BYTES_AT_ONCE", 0),
         mock.patch.object(tt.Learner, "permutation", lambda self, count: self.tensor(np.arange(count))),
     ):
         there = train(case, device, options=options, **settings)
@@ -226,6 +228,36 @@ def test_a_run_from_the_cpu_goes_on_without_float64(case):
         trainer = train(case, "simulated", 3, options=options, **settings)
         policy = tt.load_policy(folder, device="simulated")
         assert np.isfinite(tt.evaluate(policy, trainer.task, episodes=1).mean_return)
+
+
+class Shifted(torch.nn.Linear):
+    def __init__(self, space):
+        super().__init__(space.shape[0], 4)
+        self.shifts = {"by": [torch.arange(4.0)]}
+
+    def forward(self, x):
+        return super().forward(x) + self.shifts["by"][0]
+
+
+@everywhere
+@apart
+def test_process_workers_act_on_the_cpu_with_a_path_of_their_own(device):
+    options = {"workers": 2, "compile": "auto"}
+    with train("a2c-Discrete", device, task="CartPole-v1", options=options, network=Shifted) as there:
+        assert there._compute.paths["act"] == "compiled" or not has_compiler()
+        assert_alike(
+            there, train("a2c-Discrete", "cpu", task="CartPole-v1", options=WHOLE_ROLLOUTS, network=Shifted)
+        )
+
+
+@everywhere
+@apart
+def test_replay_takes_the_wider_unsigned_integers(device):
+    def make():
+        space = gym.spaces.Box(0, 9, (6,), np.uint16)
+        return gym.wrappers.TransformObservation(Probe(CHOICE), lambda seen: seen.astype(np.uint16), space)
+
+    as_on_the_cpu("dqn-Discrete", device, WHOLE_ROLLOUTS, task=make)
 
 
 class Awkward(torch.nn.Linear):

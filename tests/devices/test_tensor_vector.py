@@ -52,6 +52,25 @@ def test_without_last_observations_the_one_before_stands_in_and_a_notice_says_so
     assert caplog.text.count("valued by the observation before its last") == 1
 
 
+class Undeclared(gym.vector.VectorEnv):
+    single_observation_space, single_action_space, device = (
+        Clocks.observation_space,
+        Clocks.action_space,
+        "cpu",
+    )
+
+    def __init__(self, num_envs, **arguments):
+        inner = Clocks(num_envs, **arguments)
+        self.num_envs, self.reset, self.step = num_envs, inner.reset, inner.step
+
+
+@pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
+def test_a_vector_env_that_declares_no_mode_is_taken_as_one_in_arrays_is(mode, caplog):
+    with trainer(partial(Undeclared, mode=mode)).fit(iterations=2) as run:
+        assert transitions(run.rollout, 0) == {(0, 1, False, False), (1, 2, True, False)}
+    assert ("taken to reset in the next step" in caplog.text) == (mode is AutoresetMode.NEXT_STEP)
+
+
 class Same(gym.vector.VectorEnv):
     """The same clocks in arrays, which take the ordinary path."""
 
@@ -74,7 +93,6 @@ class Same(gym.vector.VectorEnv):
 
 
 def test_history_and_memory_are_as_on_the_ordinary_path(monkeypatch):
-    monkeypatch.setattr("trimtab.policies.distributions.host_noise", lambda _, rng, *s: np.ones(s, "f4"))
     monkeypatch.setattr("trimtab.devices.host_noise", lambda _, rng, *shape: np.ones(shape, "f4"))
     transforms = [tt.FrameStack(3), tt.PreviousAction(), tt.PreviousReward()]
     ours, plain = (
@@ -100,6 +118,39 @@ def test_workers_give_the_same_weights_in_processes():
         assert same_weights(inline.fit(iterations=2), processes.fit(iterations=2))
 
 
+class Shifted(gym.ObservationWrapper):
+    def observation(self, observation):
+        return {"policy": observation["policy"] + 1}
+
+
+class Goals(Clocks):
+    single_observation_space = gym.spaces.Dict(
+        dict.fromkeys(("achieved_goal", "desired_goal"), gym.spaces.Box(0, 99, (1,)))
+    )
+
+    def split(self, seen):
+        return dict(zip(("achieved_goal", "desired_goal"), seen["policy"].chunk(2, 1), strict=True))
+
+    def reset(self, *, seed=None, options=None):
+        return self.split(super().reset()[0]), {}
+
+    def step(self, actions):
+        seen, *results, info = super().step(actions)
+        return self.split(seen), *results, {"final_obs": self.split(info["final_obs"])} if self.finals else {}
+
+    def compute_reward(self, achieved, desired, info):
+        return -(achieved - desired).abs().sum(1)
+
+
+def test_hindsight_asks_for_rewards_in_tensors_and_needs_last_observations():
+    algorithm = tt.SAC(hindsight="final", hindsight_share=1, rollout_steps=12, learning_starts=9, hidden=(8,))
+    batch = trainer(Goals, algorithm).fit(iterations=1).learner.replay.sample()
+    distance = (batch.next_inputs["achieved_goal"] - batch.inputs["desired_goal"]).abs()[:, 0]
+    assert torch.equal(batch.reward, -distance) and distance.any()
+    with pytest.raises(tt.TrimtabError, match="hindsight needs the goals that episodes end at"):
+        trainer(partial(Goals, finals=None), algorithm).fit(iterations=1)
+
+
 class Spoilt(Clocks):
     def __init__(self, num_envs, spoil):
         super().__init__(num_envs)
@@ -116,6 +167,11 @@ class Spoilt(Clocks):
     ("task", "message"),
     [
         (partial(Clocks, finals=None, resets=False), "does not seem to reset by itself"),
+        (lambda num_envs: Shifted(Clocks(num_envs)), "Shifted changes observations, but not"),
+        (
+            lambda num_envs: gym.wrappers.NormalizeReward(Clocks(num_envs)),
+            "NormalizeReward failed .* written for NumPy",
+        ),
         (partial(Clocks, mode=AutoresetMode.DISABLED), "must reset by itself"),
         (
             partial(Spoilt, spoil=lambda r: r[1][1:].fill_(np.nan)),

@@ -6,7 +6,9 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 import torch
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete
+from pettingzoo import ParallelEnv
+from pettingzoo.utils import parallel_to_aec
 from stored_runs.q_learning import QLearning
 from torch import nn
 
@@ -32,10 +34,13 @@ class Case:
     further: int = 3
     """How many more iterations are compared. Over hundreds of updates, rounding errors grow."""
 
+    alone: object = None
+    """Makes a Gymnasium environment with one column's spaces, if the task is none."""
+
     def trainer(self, run_dir, **changes):
         tiny = {key: value for key, value in TINY.items() if key in self.kind.model_fields}
         options = {"compile": "off", "progress": False, "num_envs": 2, "keep_checkpoints": 1}
-        if self.kind in (tt.BC, tt.CQL, tt.IQL):
+        if self.kind in (tt.BC, tt.CQL, tt.IQL, tt.TD3BC):
             options["dataset"] = str(run_dir.parent / f"{self.task}.npz")
         options |= self.options() | changes
         return tt.Trainer(self.task, self.kind(**tiny | self.settings), run_dir=run_dir, **options)
@@ -45,7 +50,7 @@ class Case:
         return tt.load_policy(source, network=self.settings.get("network"), transforms=own, **arguments)
 
     def env(self):
-        make = self.task.make_env if isinstance(self.task, tt.Task) else self.task
+        make = self.alone or (self.task.make_env if isinstance(self.task, tt.Task) else self.task)
         return tt.make_env(make) if isinstance(make, str) else make()
 
 
@@ -93,6 +98,101 @@ class Wearing(Blots):
 
     def load_state_dict(self, state):
         vars(self).update(state)
+
+
+class Aiming(gym.Wrapper):
+    """Blots, with a goal."""
+
+    def __init__(self):
+        super().__init__(Blots(choices=3))
+        self.observation_space = Dict(
+            dict.fromkeys(("achieved_goal", "desired_goal"), self.env.observation_space)
+        )
+
+    def reset(self, *, seed=None, options=None):
+        self.goal, info = self.env.reset(seed=seed)
+        return {"achieved_goal": 0 * self.goal, "desired_goal": self.goal}, info
+
+    def step(self, action):
+        picture, _, *rest = self.env.step(action)
+        reward = float(self.compute_reward(picture, self.goal, {}))
+        return {"achieved_goal": picture, "desired_goal": self.goal}, reward, *rest
+
+    def compute_reward(self, achieved, desired, info):
+        return -np.abs(achieved - desired).sum(-1)
+
+
+class Pair(ParallelEnv):
+    """Two agents, each in Blots of its own, until either's episode ends."""
+
+    metadata, render_mode = {"name": "pair"}, None
+
+    def __init__(self):
+        self.envs = {agent: Blots(choices=3) for agent in ("a_0", "a_1")}
+        self.possible_agents = list(self.envs)
+
+    def observation_space(self, agent):
+        return self.envs[agent].observation_space
+
+    def action_space(self, agent):
+        return self.envs[agent].action_space
+
+    def reset(self, seed=None, options=None):
+        self.agents = list(self.envs)
+        seen = {agent: env.reset(seed=seed + i)[0] for i, (agent, env) in enumerate(self.envs.items())}
+        return seen, {agent: {} for agent in seen}
+
+    def step(self, actions):
+        seen, rewards, *endings, _ = zip(*(env.step(actions[a]) for a, env in self.envs.items()), strict=True)
+        terminated, truncated = map(any, endings)
+        self.agents = [] if terminated or truncated else self.agents
+        columns = seen, rewards, [terminated] * 2, [truncated and not terminated] * 2, [{}, {}]
+        return tuple(dict(zip(self.envs, column, strict=True)) for column in columns)
+
+
+def pair_in_turns():
+    return parallel_to_aec(Pair())
+
+
+class Drift(tt.TensorEnv):
+    observation_space, action_space, max_steps = Box(-9, 9, (1,)), Discrete(3), 7
+
+    def start(self, noise):
+        return noise
+
+    def step(self, state, action, noise):
+        state = state + (action[:, None] - noise) / 4
+        return state, -state[:, 0], noise[:, 0] < 0.1, {"far": (state[:, 0], "max")}
+
+
+class Drifts(gym.vector.VectorEnv):
+    """Takes and returns tensors."""
+
+    single_observation_space, single_action_space, device = Drift.observation_space, Drift.action_space, "cpu"
+
+    def __init__(self, num_envs):
+        self.num_envs, self.place = num_envs, torch.zeros(num_envs, 1)
+
+    def reset(self, *, seed=None, options=None):
+        return self.place.zero_(), {}
+
+    def step(self, actions):
+        last = self.place + (actions[:, None] + 1) / 4
+        self.place = last * (last < 2)
+        return self.place, actions / 2, last[:, 0] == 2, last[:, 0] > 2, {"final_obs": last}
+
+    def state_dict(self):
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        self.place = state["place"]
+
+
+class Retune(tt.Callback):
+    def on_iteration_end(self, trainer):
+        if trainer.iteration == 2:
+            trainer.change(gamma=0.5)
+            trainer.envs.set_attr("wear", 40)
 
 
 class Tally(tt.Callback):
@@ -167,6 +267,7 @@ def given(**options):
 POLE, PENDULUM = "CartPole-v1", "Pendulum-v1"
 BRIEF = {"updates_per_step": 0.25}
 MASKED = partial(Blots, choices=3, masked=True)
+CHOOSING = partial(Blots, choices=3)
 CASES = {
     "ppo": Case(POLE, tt.PPO, {"memory": "lstm"}, with_history),
     "a2c": Case(POLE, tt.A2C),
@@ -217,4 +318,21 @@ CASES = {
         {"dueling": True, "target_update_every": 7, "prioritized": False, "normalize_observations": True},
     ),
     "own-algorithm": Case(POLE, QLearning),
+    "tqc": Case(Blots, tt.TQC, BRIEF | {"quantiles": 4, "dropped_quantiles": 1}),
+    "crossq": Case(Blots, tt.CrossQ, BRIEF | {"critic_hidden": (4,), "adam_eps": 1e-4}),
+    "td7": Case(Blots, tt.TD7, BRIEF | {"embedding_size": 4, "target_update_every": 7}),
+    "td3bc": Case(PENDULUM, tt.TD3BC),
+    "pqn": Case(MASKED, tt.PQN),
+    "rainbow": Case(MASKED, tt.DQN, {"quantiles": 3, "noisy": True, "munchausen": 0.9, "n_step": 2}),
+    "hindsight": Case(Aiming, tt.DQN, {"hindsight": "future"}),
+    "memory-replay": Case(Blots, tt.SAC, BRIEF | {"memory": "gru", "sequence_length": 2, "burn_in": 2}),
+    "attention": Case(Blots, tt.PPO, {"memory": "attention", "memory_size": 4, "attention_steps": 3}),
+    "curiosity": Case(Blots, tt.A2C, {"curiosity": 0.1}),
+    "changed": Case(Wearing, tt.A2C, {}, lambda: {"callbacks": [Retune()]}),
+    "tensor-env": Case(Drift, tt.PPO, alone=lambda: Drift().as_gymnasium()),
+    "tensor-vector": Case(Drifts, tt.PPO, alone=lambda: Drift().as_gymnasium()),
+    "team": Case(Pair, tt.PPO, {"central_critic": True}, alone=CHOOSING),
+    "team-qmix": Case(Pair, tt.QMIX, {"mixer_size": 2}, alone=CHOOSING),
+    "self-play": Case(pair_in_turns, tt.PPO, {}, given(self_play=True, self_play_every=1), alone=CHOOSING),
+    "learners": Case(Blots, tt.SAC, BRIEF, given(learners=2), further=1),
 }

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from stored_runs import observing
+from stored_runs.cases import CASES
 
 import trimtab as tt
 from trimtab import experiments, migrations, storage
@@ -45,6 +46,11 @@ def difference(unpacked):
             observed.close()
 
     return compare
+
+
+def test_the_present_format_has_every_case():
+    held = {name for archive, name in entries("future") if archive.startswith(f"format-{migrations.FORMAT}")}
+    assert held == set(CASES), "run tests/stored_runs/make_archive.py"
 
 
 @pytest.mark.parametrize(("archive", "name"), entries("policies"))

@@ -1,5 +1,6 @@
 """QMIX (Rashid et al., 2018) and VDN (Sunehag et al., 2018): Q-learning for a team with one reward."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -107,11 +108,14 @@ class QMIXLearner(Learner):
             {k: spaces.Box(0, 1, (self.agents, *v.shape), v.dtype) for k, v in fields.items()}
         )
         self.replay = ReplayBuffer(
-            *(spaces.Discrete(1), record, settings.buffer_size),
+            *(spaces.Discrete(2), record, settings.buffer_size),
             num_envs=self.games,
             sampler=Slices(self.length),
             seed=context.seed,
         )
+        self.lives = np.zeros(
+            self.games, np.int64
+        )  # As the buffer's observation: a change breaks the series.
         self.trained = nn.ModuleDict({"agent": policy.network})
         if self.central:
             state = policy.transforms.output_spaces[self.central].shape[0]  # type: ignore[index]
@@ -125,6 +129,9 @@ class QMIXLearner(Learner):
         at_random = steps < self.settings.learning_starts
         return {"level": 1.0 if at_random else self.settings.at("epsilon", steps)}
 
+    def episodes_cut(self, envs: Sequence[int]) -> None:
+        self.lives[np.unique(envs) // self.agents] ^= 1
+
     def learn(self, rollout: kit.Rollout, start: int, stop: int) -> None:
         settings, inputs, rows = self.settings, rollout.inputs, slice(start, stop)
         over, successors = inputs["#first"][1:], rollout.successors()
@@ -135,9 +142,9 @@ class QMIXLearner(Learner):
         for name in self.policy.input_spaces:
             successors[name][follows & ~over] = inputs[name][1:][follows & ~over]  # Some have just joined.
             record |= {f"inputs/{name}": inputs[name], f"next_inputs/{name}": successors[name]}
-        blank = np.zeros((stop - start, self.games), np.int64)
-        by_team = {k: v[rows].reshape(*blank.shape, self.agents, *v.shape[2:]) for k, v in record.items()}
-        self.replay.extend(blank, by_team, blank, blank)
+        lives = np.tile(self.lives, (stop - start, 1))
+        by_team = {k: v[rows].reshape(*lives.shape, self.agents, *v.shape[2:]) for k, v in record.items()}
+        self.replay.extend(lives, by_team, 0 * lives, lives)
 
         first = max(settings.learning_starts, self.games * self.length)
         before, self.steps = self.steps, self.steps + rollout.steps_in(start, stop)

@@ -1,5 +1,7 @@
 """A step on a GPU as a CUDA graph: its kernels are recorded once, and then launched together."""
 
+import gc
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -7,11 +9,12 @@ import torch
 from torch import Tensor
 
 from trimtab.compute.cpu.memory import Uncompilable
-from trimtab.compute.cpu.program import Tensors, checked
+from trimtab.compute.cpu.program import checked
 from trimtab.compute.cpu.trace import OnDevice
+from trimtab.devices import Tensors
 
 # Libraries set themselves up in their first calls, which a capture must not see.
-WARM_UP_CALLS = 3
+WARM_UP_CALLS = 2
 
 
 class Graph:
@@ -28,14 +31,28 @@ class Graph:
         self._tensors = OnDevice(lambda: function(type(example)(example))).outside
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
         with gpu.device(device):
-            (side := gpu.Stream()).wait_stream(gpu.current_stream())
-            with gpu.stream(side):
-                for _ in range(WARM_UP_CALLS):
-                    function(type(example)(example))
-            gpu.current_stream().wait_stream(side)
-            self._graph = gpu.CUDAGraph()
-            with gpu.graph(self._graph):
-                self._outputs = function(type(example)(example))
+            (side := gpu.Stream()).wait_stream(main := gpu.current_stream())
+            try:
+                with gpu.stream(side):
+                    self._capture(lambda: function(type(example)(example)), side)
+            finally:
+                main.wait_stream(side)
+
+    def _capture(self, call: Callable[[], Tensors], stream: Any) -> None:
+        gpu = self._gpu
+        for _ in range(WARM_UP_CALLS):
+            call()
+        mode = gpu.get_sync_debug_mode()
+        with warnings.catch_warnings(action="ignore"):  # PyTorch calls the mode a prototype.
+            gpu.set_sync_debug_mode("error")  # Some kernels wait for the device without saying so.
+            try:
+                call()
+            finally:
+                gpu.set_sync_debug_mode(mode)
+        gc.collect()  # Freeing an older graph would spoil the capture.
+        self._graph = gpu.CUDAGraph()
+        with gpu.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
+            self._outputs = call()
 
     def follows(self, thoroughly: bool = False) -> bool:
         """False if a tensor was given other memory, as by `x.data = y`: a graph holds addresses."""

@@ -232,4 +232,7 @@ class Target(nn.Module):
         for own, source in zip(self.module.parameters(), self.source.parameters(), strict=True):
             own.lerp_(source, rate)
         for buffer, original in zip(self.module.buffers(), self.source.buffers(), strict=True):
-            buffer.copy_(torch.where(torch.as_tensor(rate) > 0, original, buffer))
+            if isinstance(rate, Tensor) or rate:
+                buffer.copy_(
+                    torch.where(rate > 0, original, buffer) if isinstance(rate, Tensor) else original
+                )

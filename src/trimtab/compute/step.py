@@ -15,13 +15,12 @@ from trimtab.compute.optimizer import Adam
 from trimtab.compute.scope import give_back_memory, in_step
 from trimtab.compute.state import tensors_of, undone
 from trimtab.compute.watch import Watch
-from trimtab.devices import Column, put, put_all
+from trimtab.devices import Column, Tensors, put, put_all
 from trimtab.errors import TrimtabError, notify
 from trimtab.peers import present
 from trimtab.waiting import waiting
 
 Mode = Literal["auto", "on", "off"]
-Tensors = dict[str, Tensor]
 Function = Callable[[Any], Tensors]
 COMPILED = Program, Graph
 

@@ -37,6 +37,7 @@ class Task:
     # A Trainer gives these to its own copy of the task.
     wrappers: tuple[Any, ...] = ()
     info_keys: tuple[str, ...] = ()
+    _needs_finals = False
 
     def __init__(
         self,

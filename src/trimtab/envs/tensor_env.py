@@ -1,20 +1,19 @@
 """A simulator written in PyTorch, its checked calls, and its Gymnasium view."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import gymnasium as gym
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trimtab.devices import CPU, moved, supported, wide
+from trimtab.devices import CPU, Tensors, moved, supported, wide
 from trimtab.envs.logs import COMBINE
 from trimtab.envs.masks import MASK, mask_leaves
 from trimtab.errors import TrimtabError
 from trimtab.spaces.layout import Layout
 
-Tensors = dict[str, Tensor]
 WHOLE = "#whole"
 """The name of a state or a scenario that is one tensor, and no dict."""
 
@@ -179,24 +178,28 @@ def stacked(scenarios: Any) -> Tensors:
     return {key: column.float() if column.is_floating_point() else column for key, column in columns.items()}
 
 
-_VIEWS_OWN = "observation_space", "action_space", "_calls", "_state", "_elapsed"
+class Showing:
+    """The simulator's own attributes show through, so that `trainer.envs` reaches them under wrappers."""
 
-
-class View(gym.Env):
-    def __init__(self, simulator: TensorEnv) -> None:
-        self.simulator, self._calls = moved(simulator, CPU).eval(), Calls(simulator, 1)
-        self.observation_space, self.action_space = simulator.observation_space, simulator.action_space
-        self.spec = gym.envs.registration.EnvSpec("TensorEnv-v0", max_episode_steps=simulator.max_steps)
+    _own: ClassVar[tuple[str, ...]]
 
     def __getattr__(self, name: str) -> Any:
-        """The simulator's own attributes show through, so that `trainer.envs` reaches them under wrappers."""
         if "simulator" not in vars(self) or hasattr(TensorEnv, name):
             raise AttributeError(name)
         return getattr(self.simulator, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        theirs = name not in (*vars(self), *dir(type(self)), *_VIEWS_OWN) and hasattr(self, name)
+        theirs = name not in (*vars(self), *dir(type(self)), *self._own) and hasattr(self, name)
         setattr(self.simulator, name, value) if theirs else super().__setattr__(name, value)
+
+
+class View(Showing, gym.Env):
+    _own = "observation_space", "action_space", "_calls", "_state", "_elapsed"
+
+    def __init__(self, simulator: TensorEnv) -> None:
+        self.simulator, self._calls = moved(simulator, CPU).eval(), Calls(simulator, 1)
+        self.observation_space, self.action_space = simulator.observation_space, simulator.action_space
+        self.spec = gym.envs.registration.EnvSpec("TensorEnv-v0", max_episode_steps=simulator.max_steps)
 
     @torch.no_grad()
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:

@@ -7,19 +7,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trimtab.envs.tensor_env import Calls, TensorEnv, stacked, whole
+from trimtab.devices import CPU, moved
+from trimtab.envs.tensor_env import Calls, Showing, TensorEnv, stacked, whole
 
 
-class TensorGame:
+class TensorGame(Showing):
+    _own = "possible_agents", "calls", "unwrapped", "rng", "elapsed", "held"
+
     def __init__(self, simulator: TensorEnv) -> None:
-        self.env, self.possible_agents = simulator.eval(), list(simulator.agents)
+        self.simulator, self.possible_agents = moved(simulator, CPU).eval(), list(simulator.agents)
         self.calls, self.unwrapped = Calls(simulator, 1, len(self.possible_agents)), self
 
     def observation_space(self, agent: str) -> gym.Space:
-        return self.env.observation_space
+        return self.simulator.observation_space
 
     def action_space(self, agent: str) -> gym.Space:
-        return self.env.action_space
+        return self.simulator.action_space
 
     @torch.no_grad()
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
@@ -46,7 +49,7 @@ class TensorGame:
             {a: value for a, value in zip(everyone, each[0].tolist(), strict=True) if a in self.agents}
             for each in (reward, terminated)
         )
-        cut = self.env.max_steps is not None and self.elapsed >= self.env.max_steps
+        cut = self.simulator.max_steps is not None and self.elapsed >= self.simulator.max_steps
         self.agents = [agent for agent, ended in ends.items() if not (ended or cut)]
         return observations, rewards, ends, dict.fromkeys(ends, cut), infos
 
@@ -55,7 +58,7 @@ class TensorGame:
         return parts[0].numpy() if isinstance(parts, Tensor) else {k: v[0].numpy() for k, v in parts.items()}
 
     def _noise(self) -> Tensor:
-        return torch.from_numpy(self.rng.random((1, self.env.noise_size), np.float32))
+        return torch.from_numpy(self.rng.random((1, self.simulator.noise_size), np.float32))
 
     def _shown(self) -> tuple[dict[str, Any], dict[str, Any]]:
         fields = {name: value.numpy()[0] for name, value in self.calls.observe(self.held).items()}

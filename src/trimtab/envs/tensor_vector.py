@@ -1,5 +1,6 @@
 """A vector environment that takes and returns tensors, as those of Isaac Lab and ManiSkill do."""
 
+import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -20,18 +21,37 @@ from trimtab.envs.logs import SUCCESS
 from trimtab.envs.masks import MASK, mask_leaves
 from trimtab.envs.task import Task
 from trimtab.envs.vector import VectorEnvs
+from trimtab.envs.vector_finals import FINALS
 from trimtab.envs.vector_info import batch_layer
 from trimtab.errors import TrimtabError, notify
 
-FINALS = "final_obs", "final_observation"
+
+def _through_wrappers(env: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return getattr(env, method)(*args, **kwargs)
+    except (TypeError, RuntimeError, AttributeError) as error:
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        owners = [
+            own for frame in frames if any((own := frame.f_locals.get("self")) is x for x in layers_of(env))
+        ]
+        if not owners or not type(owners[-1]).__module__.startswith("gymnasium.wrappers"):
+            raise
+        raise TrimtabError(
+            f"{type(owners[-1]).__name__} failed ({error}). Gymnasium's wrappers are written for NumPy, and "
+            "this environment works in tensors. Use trimtab's transforms, or a wrapper of your own."
+        ) from error
+
+
+def has_device(env: Any) -> bool:
+    """Whether it is a batch of environments that names its device."""
+    batched = isinstance(env, gym.Env | gym.vector.VectorEnv) and batch_layer(env) is not None
+    return batched and getattr(layers_of(env)[-1], "device", None) is not None
 
 
 def returns_tensors(env: Any) -> bool:
-    if not isinstance(env, gym.Env | gym.vector.VectorEnv) or batch_layer(env) is None:
+    if not has_device(env):
         return False
-    if getattr(layers_of(env)[-1], "device", None) is None:
-        return False
-    observations = env.reset(seed=0)[0]
+    observations = _through_wrappers(env, "reset", seed=0)[0]
     while isinstance(observations, Mapping | tuple) and observations:
         observations = next(
             iter(observations.values() if isinstance(observations, Mapping) else observations)
@@ -40,14 +60,13 @@ def returns_tensors(env: Any) -> bool:
 
 
 class TensorVectorEnvs(InTensors, VectorEnvs):
-    """It resets in the same step, unless it declares the next."""
-
     resident = True
-    usual_mode = AutoresetMode.SAME_STEP
 
     def __init__(self, task: Task, env: Any, seed: int, num_envs: int, workers: int, worker: int) -> None:
         super().__init__(task, env, seed, num_envs, workers, worker)
         self.device = torch.empty(0, device=self.layers[-1].device).device
+        if self.declared is None and not isinstance(self.layers[-1], gym.vector.VectorEnv):
+            self.mode = AutoresetMode.SAME_STEP  # As Isaac Lab's does, which is no VectorEnv.
         if self.mode is AutoresetMode.DISABLED:
             raise TrimtabError("An environment that returns tensors must reset by itself, in either mode.")
         self._gives_finals = self._warned = self._ever_went_on = False
@@ -55,7 +74,8 @@ class TensorVectorEnvs(InTensors, VectorEnvs):
         self._means: dict[str, list[Any]] = {}
 
     def notices(self, interface: Interface) -> Iterator[str]:
-        yield from Envs.notices(self, interface)
+        """How it resets shows at an episode's end."""
+        return Envs.notices(self, interface)
 
     def prepare(self, reader: Reader) -> None:
         for name in reader.objects:
@@ -106,6 +126,7 @@ class TensorVectorEnvs(InTensors, VectorEnvs):
         self.lost = self._rows.valid.new_zeros((2, *rollout.valid.shape))
         self._resetting = put(self.resetting.copy(), self.device)
         self._noted: Tensors = {}
+        self._forgot: Any = False
 
     def step(self, rollout: Rollout, t: int) -> bool:
         """Only evaluations and replays take one step at a time, and their rollout has one row."""
@@ -118,16 +139,21 @@ class TensorVectorEnvs(InTensors, VectorEnvs):
     def write_step(self, rollout: Rollout, t: int) -> None:
         rows = self._rows
         actions = {name: put(column[t], self.device).clone() for name, column in rows.actions.items()}
-        observations, *results, info = self.env.step(self.reader.actions.unflatten(actions))
+        observations, *results, info = _through_wrappers(
+            self.env, "step", self.reader.actions.unflatten(actions)
+        )
         rewards, terminated, truncated = map(self._tensor, ("reward", "terminated", "truncated"), results)
         terminated, truncated = terminated != 0, truncated != 0
         fields, lost = finals, final_lost = self._fields(observations, info)
+        key = next((key for key in FINALS if key in info), None)
+        if key and self.declared is None:
+            self.mode = AutoresetMode.SAME_STEP
         if self.mode is AutoresetMode.NEXT_STEP:
             # The step after an episode's end only resets: pass it on as an empty episode of its own.
             holes, self._resetting = self._resetting, (terminated | truncated) & ~self._resetting
             rows.valid[t], rewards, terminated = ~holes, rewards.masked_fill(holes, 0), terminated | holes
-            self._gives_finals = True
-        elif key := next((key for key in FINALS if key in info), None):
+        elif key:
+            self._forgot = self._forgot | self.finals.forgot(observations, info[key])
             finals, final_lost = self._fields(info[key], info.get("final_info", {}), final=True)
             self._gives_finals = True
         else:
@@ -151,11 +177,13 @@ class TensorVectorEnvs(InTensors, VectorEnvs):
             self._noted[key][t] = self._tensor(f"info[{key!r}]", last[key])
 
     def check_rows(self, rollout: Rollout, start: int, stop: int) -> bool:
+        if self._forgot:
+            self.fail(None, self.finals.problem)
         any_ended, rows = super().check_rows(rollout, start, stop), slice(start, stop)
         self.resetting = fetch(self._resetting).copy()
         truncated = np.concatenate([self._was_truncated[None], fetch(rollout.truncated[rows])])
         self._was_truncated, self._ever_went_on = truncated[-1], self._ever_went_on or not truncated[1:].all()
-        if truncated.any() and not self._gives_finals:
+        if any_ended and not self._gives_finals:
             self._doubt(truncated)
         if any_ended and (self._noted or self._unseen_keys):
             noted = {key: fetch(values[rows]) for key, values in self._noted.items()}
@@ -173,12 +201,17 @@ class TensorVectorEnvs(InTensors, VectorEnvs):
                 "a column was truncated twice in a row, so it does not seem to reset by itself. Wrap it in "
                 "what does, such as ManiSkillVectorEnv, or declare metadata['autoreset_mode'].",
             )
-        if self.compute and not self._warned:
+        if self.mode is AutoresetMode.NEXT_STEP:
+            guess = None if self.declared else "it is taken to reset in the next step"
+        else:
+            if self.task._needs_finals:
+                self.fail(None, "hindsight needs the goals that episodes end at: give info['final_obs'].")
+            guess = "a truncated episode is valued by the observation before its last"
+            guess = guess if self.declared else f"it is taken to reset in the same step, and {guess}"
+        if guess and self.compute and not self._warned:
             self._warned = True
-            notify(
-                "This environment gives no info['final_obs'], so it is taken to reset in the same step, and "
-                "a truncated episode is valued by the observation before its last."
-            )
+            way_out = "" if self.declared else " If it resets otherwise, declare metadata['autoreset_mode']."
+            notify(f"This environment gives no info['final_obs'], so {guess}.{way_out}")
 
     def _own_state(self) -> dict[str, Any]:
         """Stored files would give its tensors back as arrays."""

@@ -35,7 +35,6 @@ from trimtab.spaces.layout import Arrays
 
 class VectorEnvs(Envs):
     in_rounds = True
-    usual_mode = AutoresetMode.NEXT_STEP
 
     def __init__(self, task: Task, env: Any, seed: int, num_envs: int, workers: int, worker: int) -> None:
         if task.splits:
@@ -47,7 +46,7 @@ class VectorEnvs(Envs):
         super().__init__(task, env, seed, batch.num_envs, workers, worker)
         *self.wrappers, inner = self.layers
         self.declared = declared_mode(self.layers)
-        self.mode = self.declared or self.usual_mode
+        self.mode = self.declared or AutoresetMode.NEXT_STEP
         self.parts = parts_of(inner, self.mode is AutoresetMode.SAME_STEP, task)
         self.layers += self.parts.layers
         self.lessons = atari.unclip(env) if atari.is_emulator(inner) else atari.lessons_of(self.layers)
@@ -58,7 +57,7 @@ class VectorEnvs(Envs):
         self.saves_itself = any(map(restoring.saves_itself, [env, *self.parts.layers[:1]]))
         self.stretches: list[dict[str, Any]] = []
         """The latest steps in two stretches, each with the state before it. A resume repeats them."""
-        self.finals = FinalsWatch([] if self.resident else self.wrappers, inner)  # It reads on the host.
+        self.finals = FinalsWatch(self.wrappers, inner)
 
     def spaces(self) -> tuple[Any, Any]:
         return spaces_of(batch_layer(self.env))

@@ -1,9 +1,15 @@
 """Notices a vector wrapper that changes observations and forgets those in info["final_obs"]."""
 
 import copy
+import functools
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
+import torch
+
+FINALS = "final_obs", "final_observation"
+_HARMLESS = gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker
 
 
 class FinalsWatch:
@@ -11,15 +17,18 @@ class FinalsWatch:
 
     def __init__(self, wrappers: list[Any], inner: Any) -> None:
         # Those of Gymnasium's that hold a single wrapper see to it, and may well leave a value as it was.
-        self.suspects = [type(wrapper).__name__ for wrapper in wrappers if not hasattr(wrapper, "wrapper")]
+        suspects = (
+            each for each in wrappers if not (hasattr(each, "wrapper") or isinstance(each, _HARMLESS))
+        )
+        self.suspects = [type(wrapper).__name__ for wrapper in suspects]
         self.unwrapped: Any = None
         if self.suspects:
             self.inner_step, inner.step = inner.step, self._step
 
     def _step(self, actions: Any) -> Any:
         result = self.inner_step(actions)
-        if isinstance(result[4], dict) and "final_obs" in result[4]:
-            self.unwrapped = copy.deepcopy((result[0], result[4]["final_obs"]))
+        for key in (key for key in FINALS if isinstance(result[4], dict) and key in result[4]):
+            self.unwrapped = copy.deepcopy((result[0], result[4][key]))
         return result
 
     def fault(self, observations: Any, finals: Any, finished: list[int]) -> str | None:
@@ -28,10 +37,31 @@ class FinalsWatch:
         (before, finals_before), self.unwrapped = self.unwrapped, None
         if _alike(before, observations) or not all(_alike(finals_before[i], finals[i]) for i in finished):
             return None
+        return self.problem
+
+    def forgot(self, observations: Any, finals: Any) -> Any:
+        """`fault` for whole batches of tensors. The answer is a tensor too, so nothing waits for it."""
+        if self.unwrapped is None:
+            return False
+        (before, finals_before), self.unwrapped = self.unwrapped, None
+        return ~_equal(before, observations) & _equal(finals_before, finals)
+
+    @property
+    def problem(self) -> str:
         return (
             f"{' or '.join(self.suspects)} changes observations, but not info['final_obs']. Have it change "
             "both, wrap the single environments instead, or use another autoreset_mode."
         )
+
+
+def _equal(first: Any, second: Any) -> torch.Tensor:
+    if isinstance(first, dict) and isinstance(second, dict) and first.keys() == second.keys():
+        first, second = tuple(first.values()), tuple(second[key] for key in first)
+    if isinstance(first, tuple) and isinstance(second, tuple) and len(first) == len(second):
+        return functools.reduce(torch.logical_and, map(_equal, first, second))
+    if torch.is_tensor(first) and torch.is_tensor(second) and first.shape == second.shape:
+        return (first.to(second) == second).all()
+    return torch.tensor(False)
 
 
 def _alike(first: Any, second: Any) -> bool:

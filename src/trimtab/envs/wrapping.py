@@ -30,10 +30,10 @@ def wrapped(env: Any, wrapper: Any) -> Any:
     arguments = {k: v for k, v in wrapper.items() if k != "name"} if isinstance(wrapper, Mapping) else {}
     if isinstance(arguments.get("shape"), list):  # Gymnasium insists on a tuple, which TOML lacks.
         arguments["shape"] = tuple(arguments["shape"])
-    shown = getattr(maker, "__name__", type(maker).__name__)
+    shown = getattr(getattr(maker, "func", maker), "__name__", type(maker).__name__)
     try:
         result = maker(env, **arguments)
-    except (TypeError, ValueError, AssertionError) as error:
+    except (TypeError, ValueError, AssertionError, AttributeError) as error:
         raise TrimtabError(f"The wrapper {shown} cannot wrap {env}: {error}") from error
     if not (isinstance(result, gym.Env | gym.vector.VectorEnv) or is_game(result)):
         raise TrimtabError(f"The wrapper {shown} should return an environment, not {type(result).__name__}.")

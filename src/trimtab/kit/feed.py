@@ -8,10 +8,9 @@ from trimtab.data.batch import Batch
 from trimtab.devices import put_all
 from trimtab.errors import notify
 from trimtab.kit.learner import Learner
-from trimtab.replay.mirror import Mirror, fits
+from trimtab.replay.mirror import MOST_BYTES_AT_ONCE, Mirror, can_index, fits
 from trimtab.replay.store import Store
 
-MOST_BYTES_AHEAD = 64 << 20
 REACHED = "reached/"
 """Starts the names of the fields that each step led to. With a memory, `next_inputs` hold whole windows."""
 
@@ -20,6 +19,7 @@ class Feed:
     def __init__(self, learner: Learner, store: Store, mirrors: bool, noise: Sequence[str]) -> None:
         self._noise_names, self._noise, self.device = noise, learner.noise, learner.device
         self._noise_size = learner.policy.distribution.noise_size
+        mirrors = mirrors and can_index(store.ring)
         self.mirror = Mirror(store.ring, self.device) if mirrors and fits(store.ring, self.device) else None
         if self.mirror:
             store.reader = self.mirror.shadow
@@ -39,7 +39,7 @@ class Feed:
             self.mirror.catch_up()
         while count > 0:
             first = draw()
-            fitting = MOST_BYTES_AHEAD // sum(column.nbytes for column in first.values())
+            fitting = MOST_BYTES_AT_ONCE // sum(column.nbytes for column in first.values())
             size = max(min(count, fitting), 1) if ahead else 1
             block = {name: column.new_empty((size, *column.shape)) for name, column in first.items()}
             for row in range(size):

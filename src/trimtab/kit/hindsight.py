@@ -3,10 +3,14 @@
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import spaces
 
-from trimtab.devices import put_all
+from trimtab.compute.state import tensors_of
+from trimtab.devices import CPU, fetch, put, put_all
 from trimtab.envs.interface import layers_of, spaces_of
+from trimtab.envs.tensor_env import TensorEnv
+from trimtab.envs.tensor_vector import has_device
 from trimtab.errors import TrimtabError, notify
 from trimtab.kit.learner import Learner, Part
 from trimtab.replay.hindsight import ACHIEVED, DESIRED, HindsightStore, judge_of
@@ -21,6 +25,24 @@ def _owners(env: Any) -> list[Any]:
     if hasattr(inner := layers[-1], "env_fns"):  # A Gymnasium vector environment.
         layers += layers_of(inner.envs[0] if hasattr(inner, "envs") else inner.env_fns[0]())
     return [next((layer for layer in layers if hasattr(layer, name)), None) for name in METHODS]
+
+
+def _on_arrays(owner: Any, name: str, goals: spaces.Space) -> Any:
+    """The owner's method. An environment that works in tensors gets those, always with an axis of copies."""
+    method, simulator = getattr(owner, name, None), getattr(owner, "simulator", owner)
+    if method is None or not (isinstance(simulator, TensorEnv) or has_device(owner)):
+        return method
+
+    def call(achieved: np.ndarray, desired: np.ndarray, info: Any) -> np.ndarray:
+        held = tensors_of(simulator).values() if isinstance(simulator, TensorEnv) else layers_of(owner)[-1:]
+        device = torch.device(next((each.device for each in held), CPU))
+        batches = (
+            put(np.array(each).reshape(-1, *goals.shape or ()), device) for each in (achieved, desired)
+        )
+        with torch.no_grad():
+            return fetch(method(*batches, info))
+
+    return call
 
 
 def _fits(achieved: Any, desired: Any) -> bool:
@@ -58,7 +80,10 @@ class Hindsight(Part):
                     f"A wrapper turns goals from {own[ACHIEVED]} into {goals[0]}, so hindsight cannot "
                     f"ask {name}. Give that wrapper its own {name}, or use transforms in its place."
                 )
-        reward, store.terminated = (judge_of(*pair, goals[0]) for pair in zip(owners, METHODS, strict=True))
+        reward, store.terminated = (
+            judge_of(_on_arrays(owner, name, goals[0]), name, goals[0])
+            for owner, name in zip(owners, METHODS, strict=True)
+        )
         if reward is None:
             raise TrimtabError(
                 "hindsight needs the environment's compute_reward(achieved_goal, desired_goal, info), to "

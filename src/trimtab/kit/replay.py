@@ -79,7 +79,7 @@ class Replay(Part):
         self._feed = None if learner.device.type == "cpu" else Feed(learner, self.store, mirrors, noise)
         self.follow_settings()
 
-        # The arrays are allocated once: what is written to them, `batch` holds.
+        # Allocated once: `batch` holds what is written to them, which with a mirror is addresses.
         self.drawn = drawn = self.store.reader.allocate(size)
         lived = size if not self.recorded else (size + 1) // 2 * self.acts
         self._lived, self._recorded = drawn.map(lambda a: a[:lived]), drawn.map(lambda a: a[lived:])

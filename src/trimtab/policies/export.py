@@ -14,6 +14,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from trimtab.devices import CPU, moved
 from trimtab.envs.masks import MASK, mask_from_observation, mask_leaves
 from trimtab.errors import TrimtabError, import_extra
 from trimtab.policies.distributions import finite_range
@@ -44,7 +45,7 @@ def export_onnx(policy: "Policy", path: Path, questions: list[str]) -> None:
         if name not in QUESTIONS:
             raise TrimtabError(f"The optional outputs are {', '.join(QUESTIONS)}, not {name!r}.")
     with torch.random.fork_rng(devices=[]):
-        graph = _Graph(copy.deepcopy(policy).cpu(), list(dict.fromkeys(questions))).eval()
+        graph = _Graph(moved(copy.deepcopy(policy), CPU), list(dict.fromkeys(questions))).eval()
         model = _convert(graph)
         _check(graph, model)
     write_atomically(path, model)

@@ -1,6 +1,6 @@
 """The policy: everything between a raw observation and the environment's action."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from trimtab.compute.attributes import attributes_of, load_attributes
 from trimtab.devices import put, supported
-from trimtab.envs.interface import CENTRAL_BESIDE
+from trimtab.envs.interface import CENTRAL, CENTRAL_BESIDE
 from trimtab.envs.masks import MASK, MaskSource, as_mask, check_masks, mask_from_observation
 from trimtab.errors import TrimtabError, did_you_mean, notify
 from trimtab.policies.architecture import Architecture
@@ -232,6 +232,12 @@ class Policy(nn.Module):
     @torch.no_grad()
     def _ask(self, question: str, observation: Any, mask: Any, reward: Any) -> Any:
         of_critic = question == "value" and self.network.value is not None
+        for name in (n for n in self.private if of_critic and n.startswith((CENTRAL, CENTRAL_BESIDE))):
+            if not (isinstance(observation, Mapping) and name.partition("/")[0] in observation):
+                raise TrimtabError(
+                    f"This policy has a central critic, whose value needs more than one agent observes. Give "
+                    f"it a member of {self.observation_space}, where '{name}' is the state."
+                )
         layout = Layout(self.observation_space) if of_critic else self.observations
         shape = () if self.state_spaces else layout.batch_shape(observation)
         fields = {k: v if shape else v[None] for k, v in self._numeric(observation, shape, layout).items()}

@@ -46,7 +46,9 @@ def value(policy: "Policy", inputs: Fields) -> Tensor:
 
 def action_values(policy: "Policy", inputs: Fields) -> Tensor:
     if not _values_choices(policy):
-        raise TrimtabError(f"This policy has no action values, as those of DQN and SARSA have. {_CRITICS}")
+        raise TrimtabError(
+            f"This policy has no action values, as those of DQN, PQN, SARSA and QMIX have. {_CRITICS}"
+        )
     outputs = policy.outputs(inputs)[0]
     return torch.where(outputs > MASKED, outputs * _scale(policy), -torch.inf)
 

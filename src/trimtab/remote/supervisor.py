@@ -19,6 +19,7 @@ from trimtab.collect.worker import Harvest, Request, WorkerSpec
 from trimtab.compute.attributes import users_layers
 from trimtab.compute.step import Compute
 from trimtab.compute.watch import Structure
+from trimtab.devices import CPU, moved
 from trimtab.envs.orders import Order
 from trimtab.errors import TrimtabError, notify
 from trimtab.metrics.metrics import Metrics
@@ -74,7 +75,7 @@ class Supervisor:
     ) -> None:
         self.spec, self.policy, self.compute, self.metrics = spec, policy, compute, metrics
         self.launch, self.timeout, self.max_restarts = launch, timeout, max_restarts
-        packed = pack({"task": spec, "policy": copy.deepcopy(policy).cpu()})
+        packed = pack({"task": spec, "policy": moved(copy.deepcopy(policy), CPU)})
         self._run = pickle.dumps((UserCode(), packed))
         self._started, self._built = False, Structure(policy)
         self._evaluations = itertools.count()
@@ -149,7 +150,10 @@ class Supervisor:
         """Put off until first use, as a resume first brings the acting path that the workers must take."""
         if self._started:
             return
-        self.spec.settle(self.policy, self.compute)
+        policy, compute = self.policy, copy.copy(self.compute)  # It records in the same `paths`.
+        if compute.device != CPU:
+            policy, compute.device = moved(copy.deepcopy(policy), CPU), CPU
+        self.spec.settle(policy, compute)
         self._started = True
         self._wait([remote.send(self._start_call(remote)) for remote in self.remotes])
 

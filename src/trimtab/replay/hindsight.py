@@ -17,9 +17,9 @@ Judge = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """From achieved and desired goals [B, ...] to a value [B]."""
 
 
-def judge_of(env: Any, name: str, space: spaces.Space) -> Judge | None:
-    """The environment's method with this name, for batches of goals from this space."""
-    if (method := getattr(env, name, None)) is None:
+def judge_of(method: Any, name: str, space: spaces.Space) -> Judge | None:
+    """An environment's method with this name, for batches of goals from this space."""
+    if method is None:
         return None
 
     def at_once(achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:

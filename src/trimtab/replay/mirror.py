@@ -11,6 +11,12 @@ from trimtab.replay.ring import Ring
 
 # The rest is for networks, rollouts and the simulator.
 MOST_OF_FREE_MEMORY = 0.5
+MOST_BYTES_AT_ONCE = 64 << 20
+
+
+def can_index(ring: Ring) -> bool:
+    """PyTorch cannot write to rows of the wider unsigned integers."""
+    return not any(each.dtype.kind == "u" and each.itemsize > 1 for each in ring.frames.values())
 
 
 def fits(ring: Ring, device: torch.device) -> bool:
@@ -37,10 +43,13 @@ class Mirror:
         shadow.action_leaves = {name: np.empty((), np.int64) for name in ring.actions}
         shadow.frames, shadow.actions = (dict.fromkeys(each, places) for each in (ring.frames, ring.actions))
         shadow.finals = dict.fromkeys(ring.finals, places[ring.slots :])
-        self.frames, self.actions = (
-            {name: self._blank(column, ring.slots) for name, column in columns.items()}
-            for columns in (ring.frames, ring.actions)
-        )
+        self.actions = {name: self._blank(column, ring.slots) for name, column in ring.actions.items()}
+        self._make_room()
+
+    def _make_room(self) -> None:
+        self.frames: dict[str, Tensor] = {}  # The old ones go first: there may be no room for both.
+        for name, pool in self.ring.finals.items():
+            self.frames[name] = self._blank(pool, self.ring.slots + len(pool))
         self.forget()
 
     def _blank(self, like: np.ndarray, rows: int) -> Tensor:
@@ -53,18 +62,24 @@ class Mirror:
     def catch_up(self) -> None:
         """Copy over what has been added since the last call."""
         ring = self.ring
+        if any(len(self.frames[name]) < ring.slots + len(pool) for name, pool in ring.finals.items()):
+            self._make_room()
         if np.array_equal(self._counts, ring.counts):
             return
         # With the earlier frames of the first new step, and the successor of the newest.
         starts = np.maximum(self._counts, ring.counts - ring.steps_per_env) - (ring.depth - 1)
         slots = ring.between(starts, ring.counts + 1) % ring.slots
-        ends = ring.final_rows(slots)
+        size = max(MOST_BYTES_AT_ONCE * ring.slots // ring.nbytes, 1)
+        for start in range(0, len(slots), size):
+            self._copy(slots[start : start + size])
+        self._counts = ring.counts.copy()
+
+    def _copy(self, slots: np.ndarray) -> None:
+        ring, ends = self.ring, self.ring.final_rows(slots)
         there = put(np.concatenate([slots, ring.slots + ends]), self.device)
         for name, column in self.actions.items():
             column[there[: len(slots)]] = put(ring.actions[name][slots], self.device)
         for name, column in self.frames.items():
-            if (missing := ring.slots + len(ring.finals[name]) - len(column)) > 0:
-                self.frames[name] = column = torch.cat([column, self._blank(ring.frames[name], missing)])
-            rows = np.concatenate([ring.frames[name][slots], ring.finals[name][ends]])
-            column[there] = put(rows, self.device)
-        self._counts = ring.counts.copy()
+            column[there] = put(
+                np.concatenate([ring.frames[name][slots], ring.finals[name][ends]]), self.device
+            )

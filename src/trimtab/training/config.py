@@ -26,6 +26,7 @@ from pydantic import (
 from torch.nn import Module
 
 from trimtab.algorithms.registry import SHORT, algorithm_class, algorithm_name
+from trimtab.collect.team import Team
 from trimtab.envs.digests import digest
 from trimtab.envs.making import imported
 from trimtab.envs.task import Task
@@ -179,6 +180,16 @@ class RunConfig(Settings):
             return given
         lists = list | tuple | range if info.field_name == "groups" else ()
         return {str(k): tuple(map(str, v)) if isinstance(v, lists) else v for k, v in given.items()}
+
+    @field_validator("initial_weights", mode="before")
+    @classmethod
+    def _one_policy(cls, given: Any) -> Any:
+        if isinstance(given, Team):
+            raise TrimtabError(
+                "initial_weights takes one policy, such as policy[agent]. To give each group its own, name "
+                "the run's folder."
+            )
+        return given
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "RunConfig":

@@ -122,12 +122,14 @@ def _carry_policy(stored: dict[str, Any], policy: Policy, keeps_std: bool) -> tu
     if boxes and (old["continuous"] == "normal") != (new["continuous"] == "normal"):
         remarks.append(f"actions change a little, from a {old['continuous']} to a {new['continuous']} form")
     missing = [name for name in weights | present["weights"] if name not in fitting]
-    left = dict.fromkeys(
-        "the critic" if name.startswith(CRITIC) else name.rpartition(".")[0].removeprefix("network.")
-        for name in missing
-        if name in weights or not name.startswith(CRITIC)
-    )
+    left = dict.fromkeys(_owner(name) for name in missing if name in weights or not name.startswith(CRITIC))
     return list(left), remarks
+
+
+def _owner(weight: str) -> str:
+    if weight.startswith("transforms."):
+        return "some of the transforms' statistics"
+    return "the critic" if weight.startswith(CRITIC) else weight.rpartition(".")[0].removeprefix("network.")
 
 
 def _holds_arrays(value: Any) -> bool:

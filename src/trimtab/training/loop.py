@@ -93,6 +93,8 @@ class Training:
                 if acts and task.splits:
                     task.scenarios("train")
                 made = task_as_stored(task, stored)
+                if getattr(algorithm, "hindsight", None):
+                    made = made.replace(_needs_finals=True)
                 first = peers.rank * config.workers if acts else 0
                 envs = until_built.enter_context(
                     open_envs(made, config.seed, self.num_envs, workers, first, batched=acts)

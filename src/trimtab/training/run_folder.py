@@ -181,7 +181,8 @@ def usable_device(name: str | torch.device) -> torch.device:
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise TrimtabError(f"The device '{name}' cannot be used: {str(error).splitlines()[0]}") from None
+        reason = str(error).splitlines()[0].partition(". ")[0]
+        raise TrimtabError(f"The device '{name}' cannot be used: {reason}") from None
 
 
 def load_policy(

@@ -15,9 +15,9 @@ from trimtab.compute.cpu.cache import load_or_build
 from trimtab.compute.cpu.memory import Uncompilable, View
 from trimtab.compute.cpu.source import Source
 from trimtab.compute.cpu.trace import Trace, bound
+from trimtab.devices import Tensors
 from trimtab.errors import TrimtabError, notify
 
-Tensors = dict[str, Tensor]
 _PRODUCTS = Path(__file__).with_name("products.cpp")
 _BLOCK_ROWS = 256
 _FAULTS = {2: (IndexError, "An index is out of range"), 3: (ZeroDivisionError, "An integer is divided by 0")}
