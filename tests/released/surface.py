@@ -1,12 +1,10 @@
-"""The public surface, as one fact for each line. To pin a release:
-
-python tests/released/surface.py > tests/released/surface-VERSION.txt
-"""
+"""The public surface, as one fact for each line. Run it to pin this version's surface and examples."""
 
 import importlib
 import inspect
 import pkgutil
 import re
+from pathlib import Path
 
 import pydantic
 import typer
@@ -16,6 +14,8 @@ from trimtab.cli.app import app
 from trimtab.data.rollout import Rollout
 from trimtab.training.config import RunConfig
 
+HERE = Path(__file__).parent
+PAGES = [HERE.parents[1] / "README.md", *sorted(HERE.parents[1].glob("docs/*.md"))]
 SPECIAL_METHODS = {"__len__", "__iter__", "__getitem__", "__enter__", "__exit__", "__call__"}
 
 
@@ -95,5 +95,15 @@ def facts():
     yield from command_facts("$ trimtab", typer.main.get_command(app))
 
 
+def script_of(page):
+    return "\n\n".join(
+        re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+    )
+
+
 if __name__ == "__main__":
-    print("\n".join(dict.fromkeys(facts())))
+    version = trimtab.__version__
+    (HERE / f"surface-{version}.txt").write_text("\n".join(dict.fromkeys(facts())) + "\n", "utf-8")
+    (folder := HERE / "examples" / version).mkdir(exist_ok=True)
+    for page in filter(script_of, PAGES):
+        (folder / f"{page.stem}.py").write_text(script_of(page), "utf-8")

@@ -33,9 +33,13 @@ def test_only_additions_pass(later, compatible):
     assert (pinned <= set(surface.function_facts("f", later))) == compatible
 
 
-@pytest.mark.parametrize(
-    "example", sorted(HERE.glob("examples/*/*.py")), ids=lambda path: f"{path.parent.name}-{path.stem}"
-)
+PRESENT = set(map(surface.script_of, surface.PAGES))
+# Those that the manual still has word for word are run by its own test.
+OUTDATED = [path for path in sorted(HERE.glob("examples/*/*.py")) if path.read_text("utf-8") not in PRESENT]
+
+
+@pytest.mark.parametrize("example", OUTDATED, ids=lambda path: f"{path.parent.name}-{path.stem}")
 def test_the_released_manuals_examples_run(example, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
     runpy.run_path(str(example), run_name="__main__")

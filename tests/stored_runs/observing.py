@@ -38,7 +38,7 @@ def lengths(arrays):
 def policies(run):
     case = CASES[run.name]
     for path in sorted(run.rglob("*.safetensors")) if case.loads else ():
-        if path.parent.name != "replay":
+        if "replay" not in path.relative_to(run).parts:
             policy, name = case.policy(path), path.stem
             chosen = actions(case, policy)
             yield f"{name}: best actions", chosen[::2]
