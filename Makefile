@@ -3,8 +3,13 @@ BIN := .venv/bin
 # A command that runs its arguments in a network namespace with only loopback. Ray probes cloud
 # metadata addresses as it starts, so without one the Ray tests skip.
 ISOLATE ?= $(shell ../shared/tools/loopback-only true 2>/dev/null && echo ../shared/tools/loopback-only)
-# The tests that compile little and start no process.
-QUICK := tests/functional tests/metrics tests/replay tests/test_package.py
+# Quick tests from every layer.
+QUICK := tests/functional tests/metrics tests/replay tests/test_package.py tests/test_storage.py \
+	tests/algorithms/test_*losses.py tests/algorithms/test_ppo.py tests/algorithms/test_hindsight.py \
+	tests/compute/test_step.py tests/compute/test_optimizer.py tests/policies/test_policy.py \
+	tests/policies/test_distributions.py tests/collect/test_collector.py tests/envs/test_vector.py \
+	tests/agents/test_transitions.py tests/training/test_trainer.py tests/training/test_evaluation.py \
+	tests/cli/test_runs.py
 
 .PHONY: demo lint check test docs
 

@@ -67,7 +67,7 @@ def weights(trainer):
 def test_t1_only_true_transitions_are_recorded(mode, monkeypatch):
     with trainer_of(Counter, mode).fit(iterations=1) as trainer:
         if mode == "on":
-            monkeypatch.delattr(TensorEnvs, "step")  # The loop does not come back for it.
+            monkeypatch.delattr(TensorEnvs, "write_step")  # The loop does not come back for it.
         rollout = trainer.fit(iterations=2).rollout
         steps = rollout.inputs["observation"][:-1], rollout.successors()["observation"], rollout.truncated
         assert set(zip(*(each.ravel().tolist() for each in steps), strict=True)) == {
