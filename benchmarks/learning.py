@@ -12,6 +12,7 @@ A run of an unchanged preset is appended to the results file, which `--table` re
 import argparse
 import json
 import multiprocessing
+import operator
 import os
 import statistics
 import sys
@@ -42,6 +43,8 @@ class Row(NamedTuple):
     """For an environment that has no preset."""
     transforms: tuple[dict[str, Any], ...] = ()
     deterministic: bool = True
+    reward_scale: float = 1.0
+    """The learner gets rewards times this. The score is in the environment's own units."""
 
     @property
     def name(self) -> str:
@@ -61,9 +64,9 @@ def falling(start: float, end: float, steps: int) -> dict[str, Any]:
 
 BITS = {"hindsight": "future", "hidden": [128], "gamma": 0.9, "dueling": True, "batch_size": 64}
 BITS |= {"learning_rate": falling(2e-3, 2e-4, 200_000), "epsilon": falling(1.0, 0.1, 10_000)}
-BLIND = {"memory": "gru", "memory_size": 32, "sequence_length": 8, "burn_in": 8, "hidden": [64]}
-BLIND |= {"critic_hidden": [64, 64], "batch_size": 128, "updates_per_step": 0.5, "gamma": 0.98, "tau": 0.02}
-BLIND |= {"n_step": 4, "learning_rate": falling(3e-3, 1e-4, 50_000)}
+BLIND = {"memory": "gru", "memory_size": 32, "sequence_length": 8, "burn_in": 4, "hidden": [64]}
+BLIND |= {"critic_hidden": [64, 64], "batch_size": 256, "updates_per_step": 0.5, "gamma": 0.98, "tau": 0.02}
+BLIND |= {"n_step": 4, "initial_entropy_coef": 0.05, "learning_rate": falling(5e-3, 3e-4, 50_000)}
 REPEAT = {"memory": "attention", "attention_steps": 40, "sequence_length": 64, "memory_size": 32}
 REPEAT |= {"hidden": [], "gamma": 0.5, "minibatch_size": 256, "epochs": 2}
 REPEAT |= {"learning_rate": falling(2e-3, 0, 500_000)}
@@ -112,6 +115,7 @@ ROWS = [
         made=True,
         settings=BLIND,
         transforms=({"name": "PreviousAction"},),
+        reward_scale=0.05,
     ),
     MINIGRID,
     MINIGRID._replace(floor=0.8, label="+curiosity", settings=SPARSE | {"curiosity": 0.001}),
@@ -130,6 +134,7 @@ NOT_TUNING = {"compile", "backend", "workers"}
 
 
 def run(row: Row, seed: int, changes: dict[str, Any], episodes: int, curve: int) -> dict[str, Any]:
+    import gymnasium as gym
     import tasks
 
     import trimtab as tt
@@ -138,6 +143,9 @@ def run(row: Row, seed: int, changes: dict[str, Any], episodes: int, curve: int)
     preset = row.preset
     config = RunConfig.from_dict(override(preset, {"seed": seed, "steps": row.steps} | changes))
     config = config.replace(env=partial(tasks.make, row.env)) if row.made else config
+    if row.reward_scale != 1:
+        scaling = partial(gym.wrappers.TransformReward, func=partial(operator.mul, row.reward_scale))
+        config = config.replace(wrappers=(scaling,))
     assert config.steps
     wall = cpu = 0.0
     returns = []
@@ -149,7 +157,9 @@ def run(row: Row, seed: int, changes: dict[str, Any], episodes: int, curve: int)
             report = trainer.evaluate(
                 episodes=episodes if point == curve else 10, deterministic=row.deterministic
             )
-            returns.append(100 * (report.success_rate or 0) if row.success else report.mean_return)
+            returns.append(
+                100 * (report.success_rate or 0) if row.success else report.mean_return / row.reward_scale
+            )
             if curve > 1:
                 print(f"  {returns[-1]:.4g} at {trainer.steps:,} steps, {cpu:.0f} s of CPU", flush=True)
         return {
