@@ -84,7 +84,7 @@ def draw(curves, limit, path):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--seconds", type=float, default=300, help="for each (default: 300)")
+    parser.add_argument("--seconds", type=float, default=180, help="for each (default: 180)")
     parser.add_argument("--results", type=Path, default=Path("runs/curves.json"))
     parser.add_argument("--out", type=Path, default=Path("runs/curves.png"), help="needs matplotlib")
     options = parser.parse_args()

@@ -64,9 +64,9 @@ def falling(start: float, end: float, steps: int) -> dict[str, Any]:
 
 BITS = {"hindsight": "future", "hidden": [128], "gamma": 0.9, "dueling": True, "batch_size": 64}
 BITS |= {"learning_rate": falling(2e-3, 2e-4, 200_000), "epsilon": falling(1.0, 0.1, 10_000)}
-BLIND = {"memory": "gru", "memory_size": 32, "sequence_length": 8, "burn_in": 4, "hidden": [64]}
-BLIND |= {"critic_hidden": [64, 64], "batch_size": 256, "updates_per_step": 0.5, "gamma": 0.98, "tau": 0.02}
-BLIND |= {"n_step": 4, "initial_entropy_coef": 0.05, "learning_rate": falling(5e-3, 3e-4, 50_000)}
+BLIND = {"memory": "gru", "memory_size": 32, "sequence_length": 8, "burn_in": 8, "hidden": [64]}
+BLIND |= {"critic_hidden": [64, 64], "batch_size": 128, "updates_per_step": 0.5, "gamma": 0.98, "tau": 0.02}
+BLIND |= {"n_step": 2, "initial_entropy_coef": 0.05, "learning_rate": falling(4e-3, 3e-4, 50_000)}
 REPEAT = {"memory": "attention", "attention_steps": 40, "sequence_length": 64, "memory_size": 32}
 REPEAT |= {"hidden": [], "gamma": 0.5, "minibatch_size": 256, "epochs": 2}
 REPEAT |= {"learning_rate": falling(2e-3, 0, 500_000)}
