@@ -1,8 +1,8 @@
-"""BC, CQL and IQL on a Pendulum data set that is half random and half expert.
+"""The offline algorithms on a Pendulum data set that is half random and half expert.
 
     python benchmarks/offline.py [--seeds 0 1 2] [--only cql] [--set key=value]
 
-The expert is PPO's preset. Exits non-zero unless CQL and IQL beat both BC and the data's mean return.
+The expert is PPO's preset. Exits non-zero unless the others beat both BC and the data's mean return.
 """
 
 import argparse
