@@ -77,8 +77,9 @@ def train(
     """Train an agent."""
     from trimtab import presets
     from trimtab.algorithms.registry import SHORT
-    from trimtab.training.config import CHANGED, override, parse_value
+    from trimtab.training.config import override, parse_value
     from trimtab.training.config_files import read_config
+    from trimtab.training.config_tables import CHANGED
 
     if env is None and dataset is None:
         raise TrimtabError("Say what to train on, as in: trimtab train CartPole-v1")
@@ -139,7 +140,8 @@ def resume(
     """Continue a run exactly where it stopped, or with the changes that --set gives."""
     from trimtab.algorithms.registry import algorithm_class
     from trimtab.training.changing import VALIDATION
-    from trimtab.training.config import override, with_nones
+    from trimtab.training.config import override
+    from trimtab.training.config_tables import with_nones
     from trimtab.training.env_args import is_marker
 
     flags = {"steps": steps, "backend": backend, "compile": compile}
@@ -349,7 +351,7 @@ def stored_settings(run_dir: Path, env: str | None, wrappers: list[str] | None =
 def _wrapper_flags(settings: dict[str, Any], allowed: list[str]) -> str:
     """The flags that allow a run's wrappers. Gymnasium's own need none, unless they write files."""
     from trimtab.envs.wrapping import name_of
-    from trimtab.training.config import env_wrappers
+    from trimtab.training.config_tables import env_wrappers
 
     names = [str(name_of(wrapper)) for wrapper in env_wrappers(settings)]
     for name in set(allowed) - set(names):
@@ -367,7 +369,7 @@ def stored_task(
 ) -> "Task":
     """The run's task, with `env_arg` over its own arguments."""
     from trimtab.envs.task import as_task
-    from trimtab.training.config import NONE, env_arguments, env_wrappers
+    from trimtab.training.config_tables import NONE, env_arguments, env_wrappers
 
     settings = stored_settings(run_dir, env, wrappers)
     if settings.get("env", NONE) == NONE:

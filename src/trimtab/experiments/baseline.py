@@ -18,7 +18,7 @@ from trimtab.errors import TrimtabError, notify
 from trimtab.policies.architecture import Architecture
 from trimtab.policies.pipeline import with_defaults
 from trimtab.policies.policy import Policy
-from trimtab.training.config import NONE, env_arguments
+from trimtab.training.config_tables import NONE, env_arguments
 from trimtab.training.env_args import decode, encode
 from trimtab.training.evaluation import evaluate
 

@@ -51,6 +51,19 @@ def has_state(callback: Any) -> bool:
     return overrides(callback, "state_dict")
 
 
+def check_callback(callback: Any) -> None:
+    """A misspelt hook would never be called, and nobody would know."""
+    hooks = [name for name in dir(callback) if name.startswith("on_") and callable(getattr(callback, name))]
+    if isinstance(callback, type) or not hooks:
+        raise TrimtabError(f"callbacks takes instances of trimtab.Callback, not {callback!r}.")
+    if overrides(callback, "state_dict") != overrides(callback, "load_state_dict"):
+        raise TrimtabError(
+            f"{type(callback).__name__} needs both state_dict and load_state_dict, or neither."
+        )
+    for name in set(hooks) - set(HOOKS):
+        raise TrimtabError(f"{type(callback).__name__}.{name} is not a hook. They are: {', '.join(HOOKS)}.")
+
+
 def by_name(parts: Iterable[Any]) -> dict[str, Any]:
     """The parts, named by class and by place among their class, so that each finds its own state."""
     seen: Counter[str] = Counter()

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from trimtab.envs.task import Task
 from trimtab.errors import TrimtabError
-from trimtab.training.config import CHANGED, NONE, PYTHON, RunConfig
+from trimtab.training.config import RunConfig
+from trimtab.training.config_tables import CHANGED, NONE, PYTHON
 from trimtab.training.env_args import decode, encode, is_marker
 from trimtab.training.identity import INDIRECT, STATE, describe
 

@@ -1,19 +1,13 @@
-"""Every setting of a run, and its form as a TOML table."""
+"""Every setting of a run, and how to override one by name."""
 
 import copy
-import enum
-import functools
 import json
-import os
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import PurePath
 from typing import Any, ClassVar, Literal
 
-import gymnasium as gym
-import numpy as np
 from pydantic import (
     ConfigDict,
     Field,
@@ -23,35 +17,18 @@ from pydantic import (
     PositiveInt,
     field_validator,
 )
-from torch.nn import Module
 
-from trimtab.algorithms.registry import SHORT, algorithm_class, algorithm_name
+from trimtab.algorithms.registry import algorithm_class
 from trimtab.collect.team import Team
-from trimtab.envs.digests import digest
-from trimtab.envs.making import imported
-from trimtab.envs.task import Task
-from trimtab.envs.wrapping import maker_of, name_of
 from trimtab.errors import TrimtabError, did_you_mean
 from trimtab.kit.settings import Algorithm
-from trimtab.policies.pipeline import transform_from_data, transform_to_data
 from trimtab.policies.policy import Policy
 from trimtab.settings import DEEPEST, Settings, require_shallow
-from trimtab.training import env_args
-from trimtab.training.callbacks import Callback, EarlyStopping, by_name, has_state
-from trimtab.training.env_args import is_marker, marker
+from trimtab.training.config_tables import as_named, from_table, to_table
 from trimtab.training.evaluation import MOST_EPISODES
-from trimtab.training.identity import INDIRECT, STATE, describe
-from trimtab.training.outputs import WRITERS
 from trimtab.training.toml_files import read_toml, write_toml
 
 __all__ = ["RunConfig", "override", "read_toml", "write_toml"]
-
-# TOML has no null.
-NONE = "none"
-# The table of facts about the settings that are Python objects.
-PYTHON = "python"
-# The list of what a script or the command line changed in the course of a run.
-CHANGED = "changed"
 
 
 class RunConfig(Settings):
@@ -194,215 +171,11 @@ class RunConfig(Settings):
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "RunConfig":
         """From a TOML table. A part that exists only in Python is refused by name."""
-        require_shallow(data, "A setting", tagged=True)
-        data = {key: value for key, value in data.items() if key not in (PYTHON, CHANGED)}
-        _refuse_markers(data)
-        values: dict[str, Any] = with_nones(data) | {"env_args": env_arguments(data)}
-        values["wrappers"] = env_wrappers(data)
-        for key, kind in (("env", str), ("transforms", list), ("callbacks", list), ("writers", list)):
-            if not isinstance(values.get(key) or kind(), kind):
-                raise TrimtabError(f"The setting '{key}' must be {'text' if kind is str else 'a [list]'}.")
-        algorithm = with_nones(_spelt_out(_named(values.get("algorithm", {}), "algorithm")))
-        kind_of_algorithm = algorithm_class(str(algorithm.pop("name", "ppo")))
-        for key in values.keys() & kind_of_algorithm.model_fields.keys() - cls.model_fields.keys():
-            raise TrimtabError(f"'{key}' is a setting of the algorithm: put it under [algorithm].")
-        for key in algorithm.keys() & cls.model_fields.keys() - kind_of_algorithm.model_fields.keys():
-            raise TrimtabError(f"'{key}' is a setting of the trainer: put it above [algorithm].")
-        values["algorithm"] = kind_of_algorithm(**algorithm)
-        values["transforms"] = [
-            transform_from_data(_named(t, "transforms")) for t in values.get("transforms") or ()
-        ]
-        values["callbacks"] = [_callback(_named(c, "callbacks")) for c in values.get("callbacks") or ()]
-        return cls(**values)
+        return cls(**from_table(data, cls.model_fields.keys()))
 
     def to_dict(self) -> dict[str, Any]:
         """Every setting as TOML values, with a marker and facts for each part that exists only in Python."""
-        kind = type(self.algorithm)
-        name = algorithm_name(kind)
-        settings = self.algorithm.model_dump()
-        env, arguments = self.env, self.env_args
-        wrappers = [*(env.wrappers if isinstance(env, Task) else ()), *self.wrappers]
-        if isinstance(env, Task) and env.name and env.replayable and not env.splits:
-            arguments, env = env.env_args, env.name
-        values = {key: getattr(self, key) for key in type(self).model_fields} | {
-            "env": f"<python: Task {env.label}>" if isinstance(env, Task) else env,
-            "algorithm": {"name": name} | settings,
-            "dataset": marker(self.dataset) if isinstance(self.dataset, Mapping) else self.dataset,
-            "env_args": env_args.encode(arguments),
-            "initial_weights": _origin_entry(self.initial_weights),
-            "opponents": self.opponents and {k: _origin_entry(v) for k, v in self.opponents.items()},
-            "validation_opponent": _origin_entry(self.validation_opponent),
-            "wrappers": [_wrapper_entry(wrapper) for wrapper in wrappers],
-            "transforms": [_marked(transform_to_data(transform)) for transform in self.transforms],
-            "writers": [_writer_name(writer) for writer in self.writers],
-            # Those without state are only among the facts, as a resume may add or drop one.
-            "callbacks": [
-                {"name": "EarlyStopping"} | callback.arguments()
-                if type(callback) is EarlyStopping
-                else callback
-                for callback in self.callbacks
-                if has_state(callback)
-            ],
-        }
-        table = plain(values)
-        objects = {"env": _registered(env) if isinstance(env, str) else env}
-        objects |= {
-            f"env_args.{k}": v for k, v in arguments.items() if _has_marker(table["env_args"][str(k)])
-        }
-        objects |= {"algorithm.name": kind if ":" in name else None}
-        for key, value in self.algorithm:
-            if key not in table["algorithm"] or _has_marker(table["algorithm"][key]):
-                objects[f"algorithm.{key}"] = value
-        for place, (wrapper, entry) in enumerate(zip(wrappers, table["wrappers"], strict=True)):
-            objects[f"wrappers.{place}"] = _wrapper_object(wrapper, entry)
-        for place, transform in enumerate(self.transforms):
-            objects[f"transforms.{place}"] = transform if _has_marker(table["transforms"][place]) else None
-        players = {f"opponents.{agent}": player for agent, player in (self.opponents or {}).items()}
-        for path, player in (players | {"validation_opponent": self.validation_opponent}).items():
-            objects[path] = None if isinstance(player, str | PurePath | Module) else player
-        facts: dict[str, str] = {}
-        for path, value in objects.items():
-            facts |= {} if value is None else describe(value, path)
-        for key, callback in by_name(c for c in self.callbacks if type(c) is not EarlyStopping).items():
-            facts |= _callback_facts(callback, f"callbacks.{key.removesuffix(' 1')}")
-        return table | ({PYTHON: facts} if facts else {})
-
-
-def _registered(name: str) -> Any:
-    """What the name of one of the user's own environments stands for."""
-    module, _, attribute = name.rpartition(":")
-    if module and (found := imported(name)) is not None:
-        return found
-    spec = gym.registry.get(attribute)
-    maker: Any = spec and spec.entry_point
-    if isinstance(maker, str):
-        module, _, attribute = maker.partition(":")
-        if module.partition(".")[0] in ("gymnasium", "trimtab", "ale_py"):
-            return None
-        maker = gym.envs.registration.load_env_creator(maker)
-    return spec and {"entry_point": maker, "kwargs": spec.kwargs, "max_episode_steps": spec.max_episode_steps}
-
-
-def _callback_facts(callback: Callback, path: str) -> dict[str, str]:
-    """Where a callback writes is no setting, and one without state may only be watching."""
-    prefix = "" if has_state(callback) else INDIRECT
-    return {
-        key: fact if fact.startswith((INDIRECT, STATE)) else prefix + fact
-        for key, fact in describe(callback, path).items()
-        if not re.match(rf"{INDIRECT}?['\"].*{re.escape(os.sep)}", fact)
-    }
-
-
-def _origin_entry(source: Any) -> Any:
-    if not isinstance(source, Policy):
-        return source
-    return f"<python: Policy {digest(source.snapshot(witnessed=False)['weights'])[:8]}>"
-
-
-def _writer_name(writer: Any) -> Any:
-    names = {kind: name for name, kind in WRITERS.items()}
-    return names[type(writer)] if type(writer) in names and writer.own_path is None else writer
-
-
-def _has_marker(value: Any) -> bool:
-    return any(is_marker(item) for _, item in _flat(value))
-
-
-def env_arguments(data: Mapping[str, Any]) -> dict[str, Any]:
-    table = data.get("env_args", {})
-    if not isinstance(table, Mapping):
-        raise TrimtabError("The setting 'env_args' must be a table: [env_args], then name = value.")
-    _refuse_markers({"env_args": table})
-    return {key: env_args.decode(value) for key, value in table.items()}
-
-
-def env_wrappers(data: Mapping[str, Any]) -> list[Any]:
-    wrappers = data.get("wrappers", [])
-    if not isinstance(wrappers, list):
-        raise TrimtabError("The setting 'wrappers' must be a [list].")
-    _refuse_markers({"wrappers": wrappers})
-    return env_args.decode(wrappers)
-
-
-def _wrapper_object(wrapper: Any, entry: Any) -> Any:
-    """What the entry does not say of a wrapper."""
-    if _has_marker(entry):
-        return wrapper
-    return None if name_of(entry).startswith("gymnasium.") else maker_of(wrapper)
-
-
-def _wrapper_entry(wrapper: Any) -> Any:
-    """One of Gymnasium's goes by its name, so that the command line can use the run."""
-    if isinstance(wrapper, Mapping):
-        return env_args.encode({**wrapper, "name": _wrapper_entry(wrapper.get("name"))})
-    if isinstance(wrapper, functools.partial) and not wrapper.args:
-        return _wrapper_entry({"name": wrapper.func} | wrapper.keywords)
-    if isinstance(wrapper, type) and getattr(gym.wrappers, name := wrapper.__name__, None) is wrapper:
-        return f"gymnasium.wrappers:{name}"
-    return wrapper if isinstance(wrapper, str) else marker(wrapper)
-
-
-def _refuse_markers(data: Mapping[str, Any]) -> None:
-    for key, value in _flat(data):
-        if is_marker(value):
-            raise TrimtabError(
-                f"The setting '{key}' is {value}, which exists only in Python. Use the script that made "
-                "this run, with resume=True to continue it or load_policy to use it."
-            )
-
-
-def _marked(transform: dict[str, Any]) -> dict[str, Any]:
-    name = transform.pop("python", None)
-    return transform if name is None else {"name": f"<python: {name}>"} | transform
-
-
-def plain(value: Any) -> Any:
-    if isinstance(value, enum.Enum) and isinstance(value, int | float | str):
-        value = value.value
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    if value is None or isinstance(value, PurePath):
-        return NONE if value is None else str(value)
-    return value if isinstance(value, bool | int | float | str) else marker(value)
-
-
-def with_nones(table: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: None if isinstance(v, str) and v.lower() == NONE else v for key, v in table.items()}
-
-
-def _named(entry: Any, setting: str) -> dict[str, Any]:
-    if not isinstance(entry, str | Mapping):
-        raise TrimtabError(f"The setting '{setting}' takes a name or a table with a name, not {entry!r}.")
-    return {"name": entry} if isinstance(entry, str) else dict(entry)
-
-
-def _spelt_out(algorithm: dict[str, Any]) -> dict[str, Any]:
-    short = SHORT.get(str(algorithm.get("name")).lower())
-    return short | algorithm | {"name": short["name"]} if short else algorithm
-
-
-def _callback(entry: dict[str, Any]) -> Callback:
-    if (name := entry.pop("name", None)) != "EarlyStopping":
-        raise TrimtabError(f"The only callback that a settings file can name is EarlyStopping, not {name!r}.")
-    try:
-        return EarlyStopping(**with_nones(entry))
-    except TypeError as error:
-        raise TrimtabError(f"{error}.") from None
-
-
-def _flat(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Mapping):
-        for name, item in value.items():
-            yield from _flat(item, f"{key}.{name}".lstrip("."))
-    elif isinstance(value, list):
-        for item in value:
-            yield from _flat(item, key)
-    else:
-        yield key, value
+        return to_table(self)
 
 
 def parse_value(text: str) -> Any:
@@ -428,10 +201,10 @@ def override(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str,
     """A copy of a TOML table with changes, each keyed by a setting's name or by "table.name"."""
     require_shallow([dict(config), dict(changes)], "A setting", tagged=True)
     result = copy.deepcopy(dict(config))
-    algorithm = result["algorithm"] = _named(result.get("algorithm", {}), "algorithm")
+    algorithm = result["algorithm"] = as_named(result.get("algorithm", {}), "algorithm")
     for key, value in changes.items():
         if key in ("algorithm", "algorithm.name"):
-            algorithm.update(_named(value, "algorithm"))
+            algorithm.update(as_named(value, "algorithm"))
     kind = algorithm_class(str(algorithm.get("name", "ppo")))
     for key, value in changes.items():
         table, _, name = key.partition(".")

@@ -8,7 +8,8 @@ from typing import Any
 from trimtab.policies.pipeline import transform_from_data, transform_to_data, with_defaults
 from trimtab.policies.policy import Policy
 from trimtab.storage import DamagedFile, load_tree
-from trimtab.training.config import RunConfig, with_nones
+from trimtab.training.config import RunConfig
+from trimtab.training.config_tables import with_nones
 from trimtab.training.env_args import is_marker
 from trimtab.training.run_folder import POLICY, checkpoints, stored_policy
 

@@ -27,11 +27,12 @@ from trimtab.policies.policy import Policy
 from trimtab.seeding import derive_seed
 from trimtab.storage import check_storable
 from trimtab.training.agents import TeamLearner
-from trimtab.training.callbacks import HOOKS, Callback, CallbackStates, EarlyStopping, overrides
+from trimtab.training.callbacks import Callback, CallbackStates, EarlyStopping, check_callback
 from trimtab.training.changes import Record
 from trimtab.training.changing import FREE, as_data, with_changes
 from trimtab.training.checkpoints import Checkpoints, Progress
-from trimtab.training.config import RunConfig, plain
+from trimtab.training.config import RunConfig
+from trimtab.training.config_tables import plain
 from trimtab.training.curricula import TrainingEnvs
 from trimtab.training.evaluation import Report, run_evaluation
 from trimtab.training.interrupts import Interrupts
@@ -103,7 +104,7 @@ class Trainer:
         )
         serve_if_asked(config)
         for callback in config.callbacks:
-            _check_callback(callback)
+            check_callback(callback)
         self._offline = isinstance(algorithm, Offline)
         self._task = (
             None
@@ -451,16 +452,3 @@ class Trainer:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _check_callback(callback: Any) -> None:
-    """A misspelt hook would never be called, and nobody would know."""
-    hooks = [name for name in dir(callback) if name.startswith("on_") and callable(getattr(callback, name))]
-    if isinstance(callback, type) or not hooks:
-        raise TrimtabError(f"callbacks takes instances of trimtab.Callback, not {callback!r}.")
-    if overrides(callback, "state_dict") != overrides(callback, "load_state_dict"):
-        raise TrimtabError(
-            f"{type(callback).__name__} needs both state_dict and load_state_dict, or neither."
-        )
-    for name in set(hooks) - set(HOOKS):
-        raise TrimtabError(f"{type(callback).__name__}.{name} is not a hook. They are: {', '.join(HOOKS)}.")
